@@ -1,0 +1,1 @@
+"""Sessions, the inbox, the audit reader and the embedded server."""

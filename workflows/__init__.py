@@ -1,0 +1,1 @@
+"""What is decided, durably: the agent loop, delegation and requests to people."""
