@@ -1,0 +1,1 @@
+"""Test a topic alone, or a whole tree of agents."""
