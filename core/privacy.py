@@ -26,6 +26,8 @@ class Mask:
             for text in sorted(texts, key=len, reverse=True)
         ]
         self._pattern = re.compile("|".join([re.escape(MASK), *patterns])) if patterns else None
+        self.key = self._pattern.pattern if self._pattern else ""
+        """Equal for masks that hide the same texts, for caches."""
 
     def __bool__(self) -> bool:
         return self._pattern is not None
