@@ -1,0 +1,168 @@
+"""Splits a message into the things that it asks for, and finds the choice for each."""
+
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from ..core import phrasing
+from ..core.catalog import all_steps
+from ..core.extraction import READ, Reading, is_free, read_request
+from ..core.handover import TASK
+from ..core.phrasing import Mood, Piece, Wording
+from ..core.slots import Slot, slots_of
+from ..core.spec import Offer
+from .planning import View
+from .router import Route
+from .routers import examples_of, router_for
+
+_PIECES = 40
+"""A message with more is pasted text, and is read as one request."""
+
+# Confidences. The router's own bar is 0.5.
+_LEAN = 0.3
+_CLEAR = 0.58
+_CLEAR_STATEMENT = 0.7
+
+_NEAR = 0.7
+"""The share of the best score from which wording may decide between two choices."""
+
+_wording = lru_cache(maxsize=4096)(Wording.of)
+
+
+@dataclass(frozen=True)
+class Intent:
+    piece: Piece
+    route: Route
+
+
+class Reader:
+    """Reads messages for one agent. Its methods compute, so keep them off the event loop."""
+
+    def __init__(self, view: View) -> None:
+        self._view = view
+        self._offers = view.spec.by_name
+        self._router = router_for(view.catalog, view.spec)
+
+    def intents(self, message: str) -> list[Intent]:
+        """In the order written. A child gets only those that fit it, unless none does."""
+        whole = Intent(Piece(0, len(message)), self.route(message))
+        pieces = phrasing.pieces(message, _PIECES)
+        found = self._split(message, pieces, whole.route) if pieces[1:] else []
+        fitting = [each for each in found if each.route.name]
+        if self._view.root:
+            return found if fitting else [whole]
+        best = max(found or [whole], key=lambda each: each.route.confidence)
+        return fitting or [
+            replace(best, route=self._lean(message[best.piece.start : best.piece.end], best.route))
+        ]
+
+    def route(self, text: str) -> Route:
+        text = text[:READ]
+        route = self._router.route(text)
+        # In "Open a ticket: what does a laptop cost?", what follows the colon is only an argument.
+        if (frame := phrasing.frame(text)) != text:
+            framed = self._router.route(frame)
+            if framed.name and (framed.confidence > route.confidence or self._takes_text(framed.name, frame)):
+                route = framed
+        if route.name and self.writes(route.name) and (route.rival or self.mood(text, route.name) != "order"):
+            return self._by_wording(text, route)
+        return route
+
+    def slots(self, name: str) -> list[Slot]:
+        """What is to be found in the message: all but a connected agent's task."""
+        offer = self._offers[name]
+        return [each for each in slots_of(offer.parameters) if (offer.kind, each.key) != ("agent", TASK)]
+
+    def wording(self, name: str) -> Wording:
+        catalog, spec = self._view.catalog, self._view.spec
+        examples = examples_of(catalog, spec.agent, name)
+        if len(spec.choices) == 1 and spec.agent in catalog.agents:
+            examples += tuple(catalog.agents[spec.agent].examples)
+        return _wording(name, self._offers[name].description, examples)
+
+    def read(self, text: str, name: str) -> Reading:
+        return read_request(text, self.slots(name), self.wording(name), self.careful(name))
+
+    def mood(self, text: str, name: str) -> Mood:
+        """Only a write needs to be asked for in so many words. A connected agent judges that for itself."""
+        if not self.writes(name) or name == self._view.spec.fallback:
+            return "order"
+        return phrasing.mood(self.read(text, name).framing, self.wording(name))
+
+    def careful(self, name: str) -> bool:
+        """Whether a wrong argument could reach a write."""
+        offer = self._offers[name]
+        return offer.effect != "read" or offer.kind == "agent" or bool(offer.topic and offer.topic.steps)
+
+    def writes(self, name: str) -> bool:
+        offer = self._offers[name]
+        called = [self._offers[each] for each in _calls(offer) if each in self._offers]
+        return offer.effect != "read" or any(
+            each.kind == "agent" or self.writes(each.name) for each in called
+        )
+
+    def _takes_text(self, name: str, frame: str) -> bool:
+        return any(map(is_free, self.slots(name))) and phrasing.mood(frame, self.wording(name)) == "order"
+
+    def _by_wording(self, text: str, route: Route) -> Route:
+        """ "Show record 4" is near in meaning to deleting it. The verb tells them apart."""
+        ranked = self._router.rank(text)[:3]
+        near = [name for name, score in ranked if score >= _NEAR * ranked[0][1]]
+        if self.mood(text, route.name or "") == "forbids":
+            return replace(route, rival=None)
+        asked = [
+            name
+            for name in near
+            if phrasing.mood(self.read(text, name).framing, self.wording(name)) == "order"
+        ]
+        return Route(asked[0], route.confidence) if len(asked) == 1 else route
+
+    def _lean(self, text: str, route: Route) -> Route:
+        """A parent chose this agent, so a weak fit is enough."""
+        if route.name or not self._router.names:
+            return route
+        best = self._router.rank(text[:READ])[0][0]
+        alone = len(self._view.spec.choices) == 1
+        return Route(best, route.confidence) if alone or route.confidence >= _LEAN else route
+
+    def _split(self, message: str, pieces: list[Piece], whole: Route) -> list[Intent]:
+        """Empty unless the message holds several requests. Other pieces stay with the request beside them."""
+        found: list[Intent] = []
+        for piece in pieces:
+            text = message[piece.start : piece.end]
+            route = self.route(text)
+            same_agent = found and route.name == found[-1].route.name and self._is_agent(route.name)
+            if not same_agent and self._stands_alone(text, piece, route):
+                found.append(Intent(piece if found else replace(piece, start=0), route))
+            elif found:
+                found[-1] = replace(found[-1], piece=replace(found[-1].piece, end=piece.end))
+        names = [each.route.name for each in found]
+        marked = any(each.piece.marked for each in found[1:])
+        # Where no part goes where the whole does, the parts mean something else together than apart.
+        return found if found[1:] and (marked or whole.name is None or whole.name in names) else []
+
+    def _is_agent(self, name: str | None) -> bool:
+        return name is not None and self._offers[name].kind == "agent"
+
+    def _stands_alone(self, text: str, piece: Piece, route: Route) -> bool:
+        if piece.in_text and route.confidence < _CLEAR_STATEMENT:
+            return False
+        if route.name is None:
+            opens = (piece.sentence or bool(piece.joined_by)) and phrasing.is_request(text)
+            return opens and not phrasing.leans(text) and not phrasing.qualifies(phrasing.frame(text))
+        reading = self.read(text, route.name)
+        wording = self.wording(route.name)
+        request = phrasing.is_request(text, wording.verbs)
+        if not request and phrasing.qualifies(text):
+            return False
+        if reading.values or reading.several:
+            return request or (not self.writes(route.name) and route.confidence >= _CLEAR)
+        if phrasing.leans(text) and not piece.marked:
+            return route.confidence >= _CLEAR_STATEMENT
+        if request:
+            return piece.marked or route.confidence >= _CLEAR
+        return route.confidence >= (_CLEAR if piece.marked else _CLEAR_STATEMENT)
+
+
+def _calls(offer: Offer) -> list[str]:
+    steps = offer.topic.steps or [] if offer.topic else []
+    return [step.call for step, _ in all_steps(steps) if step.call]
