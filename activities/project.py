@@ -17,10 +17,9 @@ from ..core.catalog import Catalog
 from ..core.definitions import Definitions, Function, Model
 from ..core.errors import DefinitionError, Location, Problem, RetinueError, suggest
 from ..core.parsing import Source, parse
+from ..core.protocol import DEFAULT_QUEUE
 from ..core.tools import Tool
 from ..core.wire import digest
-
-DEFAULT_QUEUE = "retinue"
 
 log = logging.getLogger("retinue")
 
@@ -50,14 +49,12 @@ class Project:
         self._stand_in = stand_in
         self._lock = threading.Lock()
         self._watched: dict[Path, object] = {}
-        self._catalog = self._load()
+        self.last = self._load()
 
     @property
     def stale(self) -> bool:
         """Whether `current` has files to read."""
-        return self._lock.locked() or any(
-            _stamp(path) != stamp for path, stamp in list(self._watched.items())
-        )
+        return self._lock.locked() or any(_stamp(path) != stamp for path, stamp in list(self._watched.items()))
 
     def current(self) -> Catalog:
         """The catalog as the files now stand. While they are invalid: the last valid one, with a fault."""
@@ -65,14 +62,14 @@ class Project:
             with self._lock:
                 if any(_stamp(path) != stamp for path, stamp in self._watched.items()):
                     self._reload()
-        return self._catalog
+        return self.last
 
     def _reload(self) -> None:
         try:
-            self._catalog = self._load()
-            log.info("Loaded %s: %s", self.file or "the definitions", ", ".join(self._catalog.agents))
+            self.last = self._load()
+            log.info("Loaded %s: %s", self.file or "the definitions", ", ".join(self.last.agents))
         except Exception as error:  # Whatever went wrong, the old rules must stop counting.
-            self._catalog = replace(self._catalog, fault=str(error))
+            self.last = replace(self.last, fault=str(error))
             log.error("Calls that need a permission are refused until this is mended:\n%s", error)
 
     def _load(self) -> Catalog:
@@ -81,14 +78,8 @@ class Project:
             definitions = self._agents
         else:
             assert self.file
-            try:
-                data = self._read(self.file)
-            except OSError as error:
-                raise RetinueError(
-                    f"Cannot read {self._agents}: {error.strerror}. Name the agents file with -f, "
-                    "or start a project with `retinue init`."
-                ) from None
-            definitions, self.source = parse(data, str(self._agents))
+            self._watched[self.file] = _stamp(self.file)
+            definitions, self.source = read_definitions(self.file, str(self._agents))
 
         problems: list[Problem] = []
         functions: dict[str, Tool[..., Any]] = {}
@@ -103,32 +94,31 @@ class Project:
         public: dict[str, str] = {}
         for name, approver in definitions.approvers.items():
             try:
-                public[name] = self._key(name, approver.key)
+                public[name] = self.public_key(name, approver.key)
             except RetinueError as error:
                 problems.append(Problem(("approvers", name, "key"), str(error)))
         for name, agent in definitions.agents.items():
             for key, knowledge in agent.knowledge.items():
-                if not (self.folder / knowledge.folder).is_dir():
+                if not self._has_folder(knowledge.folder):
                     at = ("agents", name, "knowledge", key)
                     problems.append(Problem(at, f"There is no folder {knowledge.folder}."))
 
         queue = definitions.task_queue or self._default_queue
-        catalog = Catalog(
-            definitions, queue, functions, public, os.environ.get("RETINUE_MODEL"), self._stand_in
-        )
+        catalog = Catalog(definitions, queue, functions, public, os.environ.get("RETINUE_MODEL"), self._stand_in)
         if problems := problems or validation.problems(catalog):
             raise DefinitionError(self.source.place(problems) if self.source else problems)
         return catalog
 
-    def _read(self, path: Path) -> bytes:
-        self._watched[path] = _stamp(path)
-        with path.open("rb") as file:
-            return file.read(limits.FILE + 1)
+    def _has_folder(self, folder: str) -> bool:
+        return (self.folder / folder).is_dir()
 
-    def _key(self, approver: str, key: str) -> str:
+    def public_key(self, approver: str, key: str) -> str:
         try:
-            line = key if key.startswith("ssh-") else self._read(self.folder / key).decode("utf-8-sig")
-            return keys.public_line(line.strip())
+            if key.startswith("ssh-"):
+                return keys.public_line(key.strip())
+            path = self.folder / Path(key).expanduser()
+            self._watched[path] = _stamp(path)
+            return keys.public_line(path.read_text(encoding="utf-8-sig").strip())
         except OSError as error:
             make = f"retinue keys new {approver} --out {key.removesuffix('.pub')}"
             raise RetinueError(f"Cannot read {key}: {error.strerror}. Make it with `{make}`.") from None
@@ -167,10 +157,18 @@ class Project:
         return sys.modules[alias]
 
 
+def read_definitions(file: Path, name: str | None = None) -> tuple[Definitions, Source]:
+    """The file as written, with nothing in it resolved. `name` is what errors call it."""
+    try:
+        with file.open("rb") as opened:
+            return parse(opened.read(limits.FILE + 1), name or str(file))
+    except OSError as error:
+        hint = "Name the agents file with -f, or start a project with `retinue init`."
+        raise RetinueError(f"Cannot read {name or file}: {error.strerror}. {hint}") from None
+
+
 def _functions(definitions: Definitions) -> Iterator[tuple[Function, Location]]:
-    holders: list[tuple[Any, Location]] = [
-        (topic, ("topics", name)) for name, topic in definitions.topics.items()
-    ]
+    holders: list[tuple[Any, Location]] = [(topic, ("topics", name)) for name, topic in definitions.topics.items()]
     for name, agent in definitions.agents.items():
         holders += [(use, ("agents", name, "tools", index)) for index, use in enumerate(agent.tools)]
         holders += [(topic, ("agents", name, "topics", key)) for key, topic in agent.topics.items()]

@@ -70,10 +70,9 @@ class Catalog:
     def agents(self) -> Mapping[str, Agent]:
         return self.definitions.agents
 
-    @cached_property
+    @property
     def entries(self) -> list[str]:
-        """The agents that users may address, the default first."""
-        return [name for index, (name, agent) in enumerate(self.agents.items()) if agent.entry or not index]
+        return self.definitions.entries
 
     @cached_property
     def task_queues(self) -> list[str]:
@@ -171,9 +170,7 @@ class Catalog:
             return _python(agent, name, self._function(topic.run), topic, at, kind="topic", direct=direct)
         model = self.model_of(agent, topic)
         prompts = topic.prompt is not None or any(step.prompt for step, _ in all_steps(topic.steps or []))
-        offer = _offer(
-            name, topic, kind="topic", parameters=object_schema(topic.inputs), direct=direct
-        ).replace(
+        offer = _offer(name, topic, kind="topic", parameters=object_schema(topic.inputs), direct=direct).replace(
             topic=topic.replace(model=model if prompts else None, description="", examples=[]),
             hidden=topic.hidden or (prompts and model is None),
             inline=topic.steps is not None,
@@ -196,9 +193,7 @@ class Catalog:
         )
         # Retinue cannot see what an A2A agent does, so calling one counts as a write.
         timeout = (callee.timeout if isinstance(callee, Service) and remote else None) or TIMEOUT
-        rules = Guarded(
-            permission=link.permission, confirm=link.confirm, read_only=not remote, timeout=timeout
-        )
+        rules = Guarded(permission=link.permission, confirm=link.confirm, read_only=not remote, timeout=timeout)
         return _guarded(agent, offer, link, rules, callee.examples, at)
 
 

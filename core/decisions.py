@@ -22,9 +22,7 @@ def decide(
     now: datetime,
     reason: str = "",
 ) -> Decision:
-    unsigned = Decision(
-        verdict=verdict, reason=reason, time=now.isoformat(), key=keys.public_line(key), signature=""
-    )
+    unsigned = Decision(verdict=verdict, reason=reason, time=now.isoformat(), key=keys.public_line(key), signature="")
     return unsigned.replace(signature=keys.sign(key, signed_bytes(namespace, opened, unsigned)))
 
 
@@ -42,9 +40,7 @@ def person(definitions: Definitions, approver: str) -> str:
 
 def eligible(definitions: Definitions, rule: Rule) -> list[str]:
     """The approvers whom the rule names, by name or by role."""
-    return [
-        name for name, each in definitions.approvers.items() if not {name, *each.roles}.isdisjoint(rule.by)
-    ]
+    return [name for name, each in definitions.approvers.items() if not {name, *each.roles}.isdisjoint(rule.by)]
 
 
 class Tally:
@@ -61,10 +57,8 @@ class Tally:
             self.add(decision)
 
     def add(self, decision: Decision) -> Judgement:
-        if not keys.verifies(
-            decision.key, decision.signature, signed_bytes(self._namespace, self._opened, decision)
-        ):
-            return Judgement(note="The signature is not valid for this request.")
+        if not keys.verifies(decision.key, decision.signature, signed_bytes(self._namespace, self._opened, decision)):
+            return Judgement(note="The signature is not valid for this request.", decision=decision)
         approver = next((name for name, key in self._catalog.keys.items() if key == decision.key), None)
         if approver is None:
             return Judgement(note="The key belongs to no approver.", decision=decision)
@@ -92,9 +86,7 @@ class Tally:
         if self._now >= opened.time + timedelta(seconds=min(self._rule.expires, opened.request.expires)):
             return "The request has expired."
         try:
-            timely = (
-                opened.time - CLOCK_SKEW <= datetime.fromisoformat(decision.time) <= self._now + CLOCK_SKEW
-            )
+            timely = opened.time - CLOCK_SKEW <= datetime.fromisoformat(decision.time) <= self._now + CLOCK_SKEW
         except (ValueError, TypeError):
             timely = False
         if not timely:

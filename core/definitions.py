@@ -51,9 +51,7 @@ def _short_for(key: str, full: type[Wire]) -> BeforeValidator:
 
 def _or_empty(full: type[Wire]) -> BeforeValidator:
     """Lets `name:` with nothing after it stand for all the defaults."""
-    return BeforeValidator(
-        lambda value: full() if value is None else value, json_schema_input_type=full | None
-    )
+    return BeforeValidator(lambda value: full() if value is None else value, json_schema_input_type=full | None)
 
 
 Name = Annotated[str, AfterValidator(valid_name)]
@@ -84,17 +82,11 @@ class Model(Wire):
 
     name: str = Field(description="A pydantic-ai model name, or `local` for the local planner")
     fallback: list[str] = Field(default=[], description="Tried in order when the one before fails")
-    settings: dict[str, JsonValue] = Field(
-        default={}, description="pydantic-ai settings, such as temperature"
-    )
+    settings: dict[str, JsonValue] = Field(default={}, description="pydantic-ai settings, such as temperature")
     context_tokens: int | None = Field(default=None, ge=1000, description="The size of its context window")
     timeout: Duration = 300
-    base_url: str | None = Field(
-        default=None, description="For `name` only, in place of its provider's address"
-    )
-    api_key_env: str | None = Field(
-        default=None, description="The environment variable with the key for `name`"
-    )
+    base_url: str | None = Field(default=None, description="For `name` only, in place of its provider's address")
+    api_key_env: str | None = Field(default=None, description="The environment variable with the key for `name`")
     price: Price | None = Field(default=None, description="For a model whose price is not published")
 
 
@@ -127,17 +119,13 @@ class ToolUse(Offered, Guarded):
     workflow: str | None = None
     name: Name | None = None
     task_queue: str | None = None
-    inputs: dict[str, Value] = Field(
-        default={}, description="Passed to the activity or workflow, in this order"
-    )
+    inputs: dict[str, Value] = Field(default={}, description="Passed to the activity or workflow, in this order")
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
         misplaced = self.model_fields_set & {*Guarded.model_fields, "inputs", "task_queue"}
         if _one_of(self, "run", "activity", "workflow") == "run" and misplaced:
-            raise ValueError(
-                f"{min(misplaced)} does not go with run. A function's rules are set in its @tool"
-            )
+            raise ValueError(f"{min(misplaced)} does not go with run. A function's rules are set in its @tool")
         return self
 
 
@@ -146,14 +134,10 @@ class McpTool(Offered, Guarded):
 
 
 class McpServer(Wire):
-    command: list[str] | None = Field(
-        default=None, min_length=1, description="A program and its arguments, for stdio"
-    )
+    command: list[str] | None = Field(default=None, min_length=1, description="A program and its arguments, for stdio")
     env: list[str] = Field(default=[], description="The worker's environment variables that the program gets")
     url: str | None = None
-    headers: dict[str, str] = Field(
-        default={}, description="Each header, with the environment variable that holds it"
-    )
+    headers: dict[str, str] = Field(default={}, description="Each header, with the environment variable that holds it")
 
     @model_validator(mode="after")
     def _one_transport(self) -> Self:
@@ -260,9 +244,7 @@ class Service(Callee):
     """An agent that is defined elsewhere: on another task queue, or behind an A2A address."""
 
     a2a: str | None = None
-    token_env: str | None = Field(
-        default=None, description="The environment variable with the A2A bearer token"
-    )
+    token_env: str | None = Field(default=None, description="The environment variable with the A2A bearer token")
     timeout: Duration | None = Field(
         default=None, description="How long to wait for a worker (30s), or for an A2A agent's answer (120s)"
     )
@@ -317,9 +299,7 @@ class Webhook(Wire):
     """Where each new request is announced."""
 
     url_env: str = Field(description="The environment variable that holds the URL")
-    secret_env: str | None = Field(
-        default=None, description="The environment variable with a secret to sign with"
-    )
+    secret_env: str | None = Field(default=None, description="The environment variable with a secret to sign with")
 
 
 class Archive(Wire):
@@ -342,7 +322,10 @@ class Definitions(Wire):
     approvers: dict[Name, Approver] = {}
     webhook: Webhook | None = None
     idle: Duration = Field(30 * 86400, description="A session with no message for this long closes")
-    results: str | None = Field(
-        default=None, description="A folder or an object store's URL, for large results"
-    )
+    results: str | None = Field(default=None, description="A folder or an object store's URL, for large results")
     archive: Archive = Archive.model_construct()
+
+    @property
+    def entries(self) -> list[str]:
+        """The agents that users may address, the default first."""
+        return [name for index, (name, agent) in enumerate(self.agents.items()) if agent.entry or not index]

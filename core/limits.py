@@ -14,9 +14,11 @@ REMEMBERED_MESSAGES = 1000
 REMEMBERED_REPLIES = 256 * KB
 
 PLAN = 512 * KB
+CALLS_PER_STEP = 500
 RESULT = 32 * KB
 """A longer result is stored outside history."""
 PREVIEW = 8 * KB
+CITATIONS = 20
 TRANSCRIPT = 640 * KB
 """The most that crosses to a child or to the next run."""
 UNKNOWN_CALLS = 128 * KB

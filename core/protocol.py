@@ -4,12 +4,15 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from . import limits
 from .budget import Allowance, Usage
 from .definitions import Topic
 from .requests import Decision, Judgement, Kind, Opened, Request, Settled, User
 from .spec import PackedSpec
 from .transcript import Call, Citation, Entry, Plan, Result, Said, Status
-from .wire import Values, Wire
+from .wire import Values, Wire, size
+
+DEFAULT_QUEUE = "retinue"
 
 # Workflows.
 AGENT = "retinue.agent"
@@ -38,6 +41,9 @@ TURN = "retinue.turn"
 STATE = "retinue.state"
 RECALL = "retinue.recall"
 REMAINS = "retinue.remains"
+
+REFUSED = "retinue.Refused"
+"""The type of the error with which a session refuses an update."""
 
 MEMO = "retinue"
 CALLER_MEMO = "retinue.caller"
@@ -92,6 +98,27 @@ class Message(Wire):
     """The request that it answers, if the sender names one."""
     stream: bool = False
 
+    def misdirected(self, user: str, task_queue: str, agent: str) -> str | None:
+        """Why a session with this user and agent cannot take it. An empty name is not yet fixed."""
+        queue, _, name = self.to.rpartition("/")
+        if user and self.user.name != user:
+            return "This session belongs to another user."
+        if queue and queue != task_queue:
+            return "This session belongs to another project. Choose another session ID."
+        if name and agent and name != agent:
+            return f"This session is with {agent}, not {name}."
+        return None
+
+    def fault(self) -> str | None:
+        """Why no session could take it."""
+        if not self.text.strip():
+            return "The message is empty."
+        if len(self.text.encode()) > limits.MESSAGE:
+            return f"The message is over {limits.MESSAGE // limits.KB} KB. Put long documents in knowledge."
+        if size(self.variables) > limits.VARIABLES:
+            return f"The variables are over {limits.VARIABLES // limits.KB} KB."
+        return None
+
 
 class Resolution(Wire):
     """A person's word on a write whose outcome was unknown."""
@@ -105,6 +132,7 @@ class Resolution(Wire):
 class Open(Wire):
     id: str
     kind: Kind
+    since: float
 
 
 class Report(Wire):
@@ -135,7 +163,6 @@ class Queued(Wire):
 
 class Counters(Wire):
     calls: int = 0
-    requests: int = 0
     children: dict[str, int] = {}
 
 
@@ -157,6 +184,14 @@ class State(Wire):
     messages: dict[str, int] = {}
     """The turn of each recent message."""
     reports: dict[int, Report] = {}
+
+    def ended(self, message: str) -> TurnState:
+        """How the turn that took the message ended, or the latest turn."""
+        turn = self.messages.get(message) if message else self.turns
+        if not turn:
+            return TurnState(state="refused", report=Report(status="error", text="The session has no such message."))
+        report = self.reports.get(turn) or Report(text="This message was handled. Its reply is in the audit.")
+        return TurnState(state="ended", turn=turn, report=report, unknown=self.blocks)
 
 
 # --- Between parent and child
@@ -245,6 +280,8 @@ class PlanJob(Wire):
     context: Reference
     first: bool = False
     """The first step of a turn, which admits the agent and takes its current spec."""
+    message: str = ""
+    """In a session's first step, the ID of the turn's message."""
     parent: str = ""
     """Set when a user's workflow started this agent as a root."""
     next_call: int = 1
@@ -305,6 +342,7 @@ class Native(Wire):
     workflow: str = ""
     task_queue: str | None = None
     values: list[Any] = []
+    timeout: float | None = None
 
 
 class Cleared(Wire):

@@ -1,0 +1,47 @@
+"""The `retinue` command. Each command imports what it needs when it runs, so that `--help` is quick."""
+
+from typing import Annotated
+
+import typer
+
+from . import chat, check, requests, sessions, starting, workers
+from .common import Options, command
+
+
+def build() -> typer.Typer:
+    app = typer.Typer(name="retinue", no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.callback()(command(retinue))
+    for function in (starting.demo, workers.dev, workers.worker):
+        app.command()(command(function))
+    for function in (starting.init, starting.schema, check.check):
+        app.command()(command(function, offline=True))
+    for function in (
+        *(sessions.run, sessions.start, sessions.wait, chat.chat),
+        *(requests.inbox, requests.approve, requests.reject, requests.answer),
+        *(sessions.sessions, sessions.status, sessions.cancel, sessions.resolve),
+    ):
+        app.command()(command(function))
+
+    keys = typer.Typer(help="Make approvers' keys.", no_args_is_help=True)
+    keys.command("new")(command(requests.new_key, offline=True))
+    app.add_typer(keys, name="keys")
+    return app
+
+
+def _version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(version("retinue"))
+        raise typer.Exit
+
+
+def retinue(
+    options: Options,
+    version: Annotated[bool, typer.Option("--version", callback=_version, help="Print the version.")] = False,
+) -> None:
+    """Agents that call other agents safely, on Temporal."""
+
+
+def main() -> None:
+    build()()

@@ -1,0 +1,90 @@
+"""`RetinuePlugin`, and running a worker. Wiring only."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, cast
+
+from temporalio.client import Client
+from temporalio.plugin import SimplePlugin
+from temporalio.worker import Worker, WorkerConfig, WorkflowRunner
+from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
+
+from .activities.project import Project
+from .activities.registry import activities
+from .activities.resources import Resources
+from .core.definitions import Definitions
+from .workflows.agent import AgentWorkflow
+from .workflows.request import RequestWorkflow
+
+GRACE = timedelta(seconds=30)
+"""How long running activities get to finish when a worker shuts down."""
+
+# Each replaces Temporal's default, and never a value that the user chose.
+_SETTINGS = {
+    # A dead worker's sessions move on after this long.
+    "sticky_queue_schedule_to_start_timeout": (timedelta(seconds=10), timedelta(seconds=2)),
+    # Heartbeats carry streamed text and cancellations.
+    "max_heartbeat_throttle_interval": (timedelta(seconds=60), timedelta(seconds=0.1)),
+    "graceful_shutdown_timeout": (timedelta(), GRACE),
+}
+
+
+class RetinuePlugin(SimplePlugin):
+    """Adds Retinue's workflows and activities to a worker. Give it to the client or to the worker.
+
+    Args:
+        agents: The path of an agents file, or definitions built in Python. A `Replayer` needs neither.
+    """
+
+    def __init__(self, agents: str | Path | Definitions | Project = "agents.yaml") -> None:
+        workflows = [AgentWorkflow, RequestWorkflow]
+        super().__init__("retinue", workflows=workflows, workflow_runner=_pass_through)  # pyright: ignore[reportUnknownMemberType]
+        self._agents = agents
+        self._resources: dict[str, list[Resources]] = {}
+
+    def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
+        settings = cast(dict[str, Any], config)
+        if AgentWorkflow in settings["workflows"]:
+            return config
+        if not isinstance(self._agents, Project):
+            self._agents = Project(self._agents)
+        resources = Resources(self._agents, settings["task_queue"])
+        self._resources.setdefault(settings["task_queue"], []).append(resources)
+        settings["activities"] = [*settings["activities"], *activities(resources)]
+        settings |= {name: ours for name, (default, ours) in _SETTINGS.items() if settings[name] == default}
+        return super().configure_worker(config)
+
+    async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
+        if not self._resources.get(worker.task_queue):
+            return await next(worker)
+        resources = self._resources[worker.task_queue].pop(0)
+        warming = asyncio.create_task(resources.warm())
+        try:
+            await next(worker)
+        finally:
+            warming.cancel()
+            await resources.close()
+
+
+@contextlib.asynccontextmanager
+async def serving(
+    client: Client, project: Project, task_queues: Sequence[str] = (), **options: Any
+) -> AsyncGenerator[None]:
+    """Runs a worker for each of the project's task queues, or for those named. They drain at the end."""
+    plugin = RetinuePlugin(project)
+    async with contextlib.AsyncExitStack() as workers:
+        for queue in task_queues or project.current().task_queues:
+            await workers.enter_async_context(Worker(client, task_queue=queue, plugins=[plugin], **options))
+        yield
+
+
+def _pass_through(runner: WorkflowRunner | None) -> WorkflowRunner:
+    """So that users' sandboxed workflows can import Retinue at no cost."""
+    runner = runner or SandboxedWorkflowRunner()
+    if isinstance(runner, SandboxedWorkflowRunner):
+        return replace(runner, restrictions=runner.restrictions.with_passthrough_modules("retinue"))
+    return runner
