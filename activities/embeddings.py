@@ -58,6 +58,7 @@ def _load() -> Callable[[str], NDArray[np.float32]]:
     session = runtime.InferenceSession(_fetch(_WEIGHTS), options, providers=["CPUExecutionProvider"])
 
     def model(text: str) -> NDArray[np.float32]:
+        text = text.encode(errors="replace").decode()  # The tokenizer refuses half a surrogate pair.
         # No batches: an 8-bit model scales its numbers by the whole input, so texts would affect each other.
         ids = np.array([encode(text).ids], np.int64)
         inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
