@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator, Generator
 from contextlib import asynccontextmanager, contextmanager
 from contextvars import Context, ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import httpx2
 from mcp import Client, ClientSession, MCPError, StdioServerParameters, stdio_client, types
@@ -24,7 +24,7 @@ from ..core.expressions import map_items
 from ..core.privacy import Mask
 from ..core.wire import Values, as_text
 
-PAGES = 1000
+PAGES = 200
 EVENT_BYTES = 64 << 20
 SHORTEST_SECRET = 6
 """Masking a setting such as `1` or `true` would garble every result."""
@@ -42,9 +42,7 @@ log = logging.getLogger("retinue")
 class Connection:
     """Starts to connect at once, in a task of its own: the SDK must be closed by the task that opened it."""
 
-    def __init__(
-        self, name: str, server: McpServer, variables: dict[str, str], folder: Path, timeout: float
-    ) -> None:
+    def __init__(self, name: str, server: McpServer, variables: dict[str, str], folder: Path, timeout: float) -> None:
         self.name, self.server, self.variables = name, server, variables
         self._mask = _mask(server, variables)
         self._session: ClientSession | None = None
@@ -103,9 +101,7 @@ class Connection:
         except TimeoutError:
             if self._session:  # One that is still starting may yet serve the next call.
                 self.retire()
-            raise ToolError(
-                f"The MCP server {self.name} did not answer in time, so the call was not sent."
-            ) from None
+            raise ToolError(f"The MCP server {self.name} did not answer in time, so the call was not sent.") from None
         if not alive:
             self.retire()
         return alive
@@ -200,8 +196,7 @@ class Connection:
 
     def _explain(self, error: BaseException, statuses: list[int]) -> str:
         while isinstance(error, BaseExceptionGroup):
-            group: Any = error
-            error = group.exceptions[0]
+            error = cast("BaseExceptionGroup[BaseException]", error).exceptions[0]
         why = str(error) if isinstance(error, MCPError | RetinueError) else type(error).__name__
         if isinstance(error, ConnectionClosedError) and self.server.command:
             why = "its program ended. What it printed is in the worker's log"
@@ -269,10 +264,7 @@ def _value(result: types.CallToolResult) -> Any:
 
 def _text(block: types.ContentBlock) -> str:
     match block:
-        case (
-            types.TextContent(text=text)
-            | types.EmbeddedResource(resource=types.TextResourceContents(text=text))
-        ):
+        case types.TextContent(text=text) | types.EmbeddedResource(resource=types.TextResourceContents(text=text)):
             return text
         case types.ResourceLink():
             return f"{block.name}: {block.uri}"

@@ -49,7 +49,8 @@ class McpServers:
         `timeout` covers connecting too. ToolError means that nothing was done, or that the tool itself
         reported a failure. After any other exception the call may have taken effect.
         """
-        deadline = asyncio.get_running_loop().time() + timeout
+        # Just ahead of a caller's own timer, which could not tell whether the call had been sent.
+        deadline = asyncio.get_running_loop().time() + timeout - min(timeout / 10, 0.25)
         for _ in range(2):
             connection = await self._connection(name, server)
             with connection.in_use():
