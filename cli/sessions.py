@@ -21,7 +21,7 @@ Permissions = Annotated[
     str | None, typer.Option(metavar="A,B", help="The user's permissions, which makes the user the first link.")
 ]
 MessageId = Annotated[str | None, typer.Option(help="A message sent again with the same ID is handled once.")]
-Limit = Annotated[int, typer.Option(min=0, help="The most to list. 0 lists all.")]
+Limit = Annotated[int, typer.Option(ge=0, help="The most to list. 0 lists all.")]
 
 
 async def message_options(

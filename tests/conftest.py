@@ -1,6 +1,9 @@
 import textwrap
 
 import pytest
+from support import BANK, BANK_TOOLS
+
+from retinue.testing import call
 
 pytest_plugins = ["retinue.testing.fixtures"]
 
@@ -34,3 +37,16 @@ def write_project(tmp_path):
 def ledger(tmp_path):
     """Reads the effects so far."""
     return lambda: (tmp_path / "ledger").read_text().splitlines()
+
+
+@pytest.fixture
+def bank(retinue, write_project):
+    """Starts agents of which the front desk may not pay. `bank(*steps)` scripts the teller that it calls."""
+
+    async def start(*teller_steps, agents=BANK, tools=BANK_TOOLS):
+        running = await retinue(write_project(agents, tools))
+        running.model.script("front", call("teller", task="Pay"))
+        running.model.script("teller", *teller_steps)
+        return running
+
+    return start
