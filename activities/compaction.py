@@ -45,7 +45,7 @@ def count(transcript: Transcript, room: int) -> int:
         # The turn stays whole if it can, or else its last step does, whose results the model has yet to read.
         at = start if fits <= start or not calls else min(at, last_step) if fits <= last_step else at
     # Variables and the newest entries stay, and a summary that frees little would be due again at once.
-    freed = transcript.size - transcript.summarised(at, "").size
+    freed = transcript.size - transcript.summarised(at, summary(transcript, at, "", room)).size
     return at if freed > longest_summary(room) else 0
 
 

@@ -27,17 +27,18 @@ _INNER_STATUS = {
 
 def refusal(name: str, why: str) -> ApplicationError:
     """A fault that no further attempt can cure."""
-    return ApplicationError(
-        f"The model {name} cannot be used. {why}", type="ModelRefused", non_retryable=True
-    )
+    return ApplicationError(f"The model {name} cannot be used. {why}", type="ModelRefused", non_retryable=True)
 
 
 def classify(name: str, error: Exception, key: str) -> ApplicationError:
     """The provider's own message is kept, without the key, which some providers quote."""
     from pydantic_ai import exceptions
 
-    status: int = getattr(error, "status_code", 0)
-    said = f"HTTP {status}: {getattr(error, 'body', '')}" if status else str(error) or type(error).__name__
+    status: int = getattr(error, "status_code", 0) or getattr(error.__cause__, "status_code", 0)
+    if isinstance(error, exceptions.ModelConnectionError):
+        # The SDKs call a refused connection, or a bad certificate, a timeout.
+        error = ConnectionError(_first_cause(error))
+    said = f"HTTP {status}: {getattr(error, 'body', None) or error}" if status else str(error) or type(error).__name__
     said = cut(said.replace(key, "[key]") if key else said, 2000)
     final = exceptions.UserError | exceptions.ModelRequestRejectedError | exceptions.ModelQuotaExceededError
     if isinstance(error, final) or (300 <= status < 500 and status not in (408, 409, 425, 429)):
@@ -73,6 +74,12 @@ async def unmask_error(response: Any) -> None:
         return
     if error:
         response.status_code = _inner_status(error)
+
+
+def _first_cause(error: BaseException) -> str:
+    """The earliest cause that is not the operating system's bare word."""
+    earlier = error.__cause__
+    return (_first_cause(earlier) if earlier and type(earlier).__module__ != "builtins" else "") or str(error)
 
 
 def _inner_status(error: Any) -> int:

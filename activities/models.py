@@ -81,9 +81,7 @@ class ModelPlanner:
         while True:
             made = None
             if count:
-                written = (
-                    await self._summarise(view, model, count, room) if summarise else Planned(status="error")
-                )
+                written = await self._summarise(view, model, count, room) if summarise else Planned(status="error")
                 text = written.plan.text if written.status == "ok" and written.plan.text.strip() else None
                 made = Compaction(count=count, summary=compaction.summary(whole, count, text, room))
                 spent += written.usage
@@ -110,14 +108,10 @@ class ModelPlanner:
             return kept
         task = compaction.INSTRUCTIONS.format(words=max(compaction.longest_summary(room) // 10, 20))
         for limit in (room, room // 4, room // 16):
-            record = Said(
-                role="user", text=compaction.record(view.transcript.entries[:count], view.mask, limit)
-            )
+            record = Said(role="user", text=compaction.record(view.transcript.entries[:count], view.mask, limit))
             quiet = replace(view, transcript=Transcript().plus([record]), on_text=None)
             try:
-                written = self._summaries[_summary_key(view, count)] = await self._ask(
-                    model, Prompt(quiet, task)
-                )
+                written = self._summaries[_summary_key(view, count)] = await self._ask(model, Prompt(quiet, task))
                 return written
             except ApplicationError as fault:
                 if fault.type == faults.TOO_LONG:

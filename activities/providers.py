@@ -29,7 +29,7 @@ from ..core.definitions import Model, Price
 from ..core.protocol import Planned
 from ..core.spec import Offer, Spec
 from ..core.wire import Values, digest
-from . import faults, shortcuts
+from . import dialects, faults, shortcuts
 from .messages import Messages, clean, read
 from .prompting import Prompt, outward
 
@@ -60,9 +60,7 @@ class Connections:
             return infer_provider(kind)
         make: Any = infer_provider_class(kind)
         if refused := given.keys() - inspect.signature(make).parameters.keys():
-            raise UserError(
-                f"{kind} takes no {min(refused)}. For a compatible server, write openai-chat:NAME."
-            )
+            raise UserError(f"{kind} takes no {min(refused)}. For a compatible server, write openai-chat:NAME.")
         return make(**given)
 
     def _client(self, sdk: str) -> Any:
@@ -85,9 +83,7 @@ class Endpoint:
         if key == "":
             raise faults.refusal(name, f"Set {key_env} in the worker's environment.")
         if kind == name or not name.partition(":")[2]:
-            raise faults.refusal(
-                name, "Write it as provider:name, such as openai-chat:NAME or anthropic:NAME."
-            )
+            raise faults.refusal(name, "Write it as provider:name, such as openai-chat:NAME or anthropic:NAME.")
         try:
             self._model = infer_model(name, lambda kind: shared.provider(kind, base_url, key))
         except Exception as error:
@@ -108,6 +104,9 @@ class Endpoint:
             client.max_retries = 0
         else:
             self._settings = {"max_retries": 0}
+        self._speaks_chat = hasattr(self._model, "validate_completion")
+        if self._speaks_chat:
+            dialects.accept_replies(self._model)
         self._transform: Callable[[ToolDefinition], ToolDefinition] = lambda tool: tool
         if kind not in _SDKS:
             self._unopened = shared.closing
@@ -143,7 +142,8 @@ class Endpoint:
         own = {key: value for key, value in model.settings.items() if key != "max_retries"}
         settings: Values = {"timeout": model.timeout, **self._defaults(own), **own, **self._settings}
         converted = self._messages.of(view, self._reader)
-        if self._kind == "openai-chat":
+        # A model with no system role has its instructions merged into the first message.
+        if self._kind == "openai-chat" and self._model.profile.get("openai_system_prompt_role") != "user":
             messages, settings = shortcuts.only_new(converted, prompt.instructions, settings)
         else:
             messages = [message.value for message in converted]
@@ -158,6 +158,8 @@ class Endpoint:
             return await direct.model_request(self._model, messages, **options)
         text = ""
         async with direct.model_request_stream(self._model, messages, **options) as stream:
+            if self._speaks_chat:
+                dialects.accept_chunks(stream)
             async for event in stream:
                 match event:
                     case (
@@ -168,7 +170,10 @@ class Endpoint:
                         view.on_text(text)
                     case _:
                         pass
-            return stream.get()
+            response = stream.get()
+        if response.finish_reason is None and self._kind in _SDKS and not self._speaks_chat:
+            raise EOFError("The stream ended before the reply did.")
+        return response
 
     def _defaults(self, own: Values) -> Values:
         if self._kind != "anthropic":

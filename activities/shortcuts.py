@@ -53,9 +53,7 @@ class _Splice:
         return b",".join([*head, *(message.encoded for message in self.sent), *tail])
 
 
-def only_new(
-    messages: Sequence[Message], instructions: str, settings: Values
-) -> tuple[list[ModelMessage], Values]:
+def only_new(messages: Sequence[Message], instructions: str, settings: Values) -> tuple[list[ModelMessage], Values]:
     """For a client that has `splice_messages`: the messages that pydantic-ai has yet to map, and settings."""
     # Reasoning and cache marks make one message's JSON depend on the others.
     if any("cache" in key for key in settings) or any(message.has_state for message in messages):
