@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import importlib
 import inspect
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from pydantic_core import from_json, to_json
 
 from ..core import handover, limits, spec
 from ..core.catalog import Catalog, Choice, McpSource
+from ..core.chains import is_a2a
 from ..core.definitions import Knowledge, Link, Service, ToolUse, Topic
 from ..core.errors import ToolError
 from ..core.expressions import render
@@ -190,10 +192,25 @@ class LinkAction(Action):
         return Called(delegation=delegation)
 
 
+class A2aAction(LinkAction):
+    """A call to an agent behind an A2A address."""
+
+    async def run(self, gate: Gate) -> Outcome:
+        # The SDK is slow to import, and other activities share this event loop.
+        await asyncio.to_thread(importlib.import_module, ".a2a_link", __package__)
+        from .a2a_link import Exchange
+
+        turns = 0 if gate.resume else handover.earlier_turns(self.source)
+        said = [] if turns == 0 else await self.conversation()
+        exchange = Exchange(gate, self.source, self.catalog.definitions.services[self.offer.name])
+        return await exchange.run(handover.history(said, turns, gate.arguments[handover.TASK]))
+
+
 async def action_for(resources: Resources, catalog: Catalog, job: CallJob, choice: Choice) -> Action:
     """Raises ToolError if an MCP server cannot say what its tool takes."""
     source: Any = choice.source
     kind = FunctionAction if isinstance(source, Tool) else LinkAction if isinstance(source, Link) else Action
+    kind = A2aAction if is_a2a(catalog, choice) else kind
     return kind(resources, catalog, job, await resources.offer(catalog, choice), choice.source)
 
 

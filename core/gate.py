@@ -7,13 +7,14 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any
 
+from . import outcomes
 from .authority import rule_on
 from .catalog import Catalog, Choice
 from .decisions import Tally
 from .errors import ToolError
 from .privacy import Mask
 from .protocol import Block, CallJob
-from .requests import Kind, Request, Settled, Subject
+from .requests import Kind, RemoteTask, Request, Settled, Subject
 from .transcript import Result, Status
 from .wire import Values, canonical
 
@@ -68,7 +69,13 @@ class Gate:
 
     def ask(self, kind: Kind, **details: Any) -> Request:
         announce = self.catalog.definitions.webhook is not None
+        details.setdefault("resume", self.resume)
         return Request(kind=kind, subject=self._subject, announce=announce, **details)
+
+    @property
+    def resume(self) -> RemoteTask | None:
+        """The A2A task that this call has already begun."""
+        return self.job.settled[-1].opened.request.resume if self.job.settled else None
 
     def settled(self, kind: Kind) -> list[Settled]:
         """The requests of this kind that were settled in favour of exactly this call."""
@@ -114,6 +121,8 @@ class Gate:
             return False
 
     def _end(self, status: Status, text: str) -> Result:
+        if self.resume:
+            return outcomes.unknown(self.job.call.id, f"the gate then stopped it. {text}", self.resume)
         return Result(call=self.job.call.id, status=status, text=text)
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from .protocol import Block
-from .requests import Settled
+from .protocol import Block, Report
+from .requests import RemoteTask, Settled
 from .transcript import Result
 
 STOPPED = {"withdrawn": "Withdrawn, because the user sent another message.", "cancelled": "Cancelled."}
@@ -13,9 +13,10 @@ def out_of(what: str) -> str:
     return f"Stopped, because the budget ran out ({what})."
 
 
-def unknown(call: str, why: str) -> Result:
+def unknown(call: str, why: str, task: RemoteTask | None = None) -> Result:
+    why = f"the A2A task {task.id} had begun, and {why}" if task else why
     text = f"The outcome is unknown: it may or may not have taken effect. Do not repeat it. Cause: {why}"
-    return Result(call=call, status="unknown", text=text)
+    return Result(call=call, status="unknown", text=text, remote_task=task.id if task else "")
 
 
 def unknown_notice(blocks: Iterable[Block]) -> str:
@@ -27,11 +28,26 @@ def unknown_notice(blocks: Iterable[Block]) -> str:
     )
 
 
+def reported(call: str, report: Report) -> Result:
+    """The result of a call to a connected agent."""
+    return Result(
+        call=call,
+        status=report.status,
+        text=report.text + unknown_notice(report.blocks),
+        data=report.outputs or None,
+        citations=report.citations,
+        usage=report.usage,
+    )
+
+
 def declined(call: str, settled: Settled) -> Result | None:
     """The result of a call whose request did not end in its favour."""
+    request = settled.opened.request
     match settled.ending:
         case "approved" | "answered":
             return None
+        case ending if request.resume:
+            return unknown(call, f"its {request.kind} ended as {ending}. The task may still be open.", request.resume)
         case "rejected":
             reason = f" Their reason: {settled.text}" if settled.text else ""
             text = f"A person declined this call, so it did not run.{reason}"

@@ -1,6 +1,6 @@
 """A wait on a person: what is asked, what they send back, and how it ends."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import AwareDatetime, Field
 
@@ -41,6 +41,15 @@ class Subject(Wire):
         return self.chain[-1].rpartition("/")[2]
 
 
+class RemoteTask(Wire):
+    """A task that a call has begun at an A2A agent."""
+
+    url: str
+    id: str
+    context: str = ""
+    asks: Literal["input", "approval"] = "input"
+
+
 class Request(Wire):
     """The input of a `retinue.request` workflow. An approver signs all of it."""
 
@@ -53,8 +62,8 @@ class Request(Wire):
     quorum: int = 1
     expires: float = 86400
     announce: bool = False
-    resume: Any = None
-    """What the asking call needs in order to go on, such as an A2A task's ID."""
+    resume: RemoteTask | None = None
+    """Set if the call has already begun, so that its outcome is unknown unless it goes on."""
 
 
 class Opened(Wire):

@@ -67,6 +67,8 @@ class Result(Wire):
     citations: list[Citation] = []
     stored: str = ""
     """The digest of the whole text, when `text` is only a preview."""
+    remote_task: str = ""
+    """The ID of the A2A task that the call began."""
     usage: Usage = Usage()
     variables: Values = {}
 
