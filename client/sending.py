@@ -65,18 +65,18 @@ class Address:
             raise
 
     async def _deliver(self, send: Callable[[RawValue, dict[str, Any]], Awaitable[T]]) -> T:
+        start, address = Start(agent=self.agent, task_queue=self.task_queue), self
         try:
-            return await send(pack(Start(agent=self.agent)), self._options(WorkflowIDReusePolicy.REJECT_DUPLICATE))
+            return await send(pack(start), self._options(WorkflowIDReusePolicy.REJECT_DUPLICATE))
         except WorkflowAlreadyStartedError:
             closed = await describe_session(self.client, self.session)
-        start, address = Start(agent=self.agent), self
         if closed.status != WorkflowExecutionStatus.RUNNING:
             if closed.parent_id:
                 raise Refused(f"{self.session} was called by a workflow, and has ended.")
             state = await final_state(self.client, closed)
             if state.agent:
                 memo = await memo_of(self.client, closed)
-                start = Start(agent=state.agent, state=state)
+                start = Start(agent=state.agent, task_queue=closed.task_queue, state=state)
                 address = Address(self.client, self.session, closed.task_queue, state.agent, memo.user if memo else "")
             else:
                 start = start.replace(state=State(previous_run=closed.run_id))

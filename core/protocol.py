@@ -103,7 +103,7 @@ class Message(Wire):
         queue, _, name = self.to.rpartition("/")
         if user and self.user.name != user:
             return "This session belongs to another user."
-        if queue and queue != task_queue:
+        if queue and task_queue and queue != task_queue:
             return "This session belongs to another project. Choose another session ID."
         if name and agent and name != agent:
             return f"This session is with {agent}, not {name}."
@@ -204,6 +204,8 @@ class Caller(Wire):
     call: str
     scope: Scope
     allowance: Allowance
+    greet: bool = False
+    """The caller wants to hear at once that a worker has taken the call."""
     blocks: list[Block] = []
 
 
@@ -219,6 +221,8 @@ class Start(Wire):
     caller: Caller | None = None
     user: User | None = None
     """For a task with no caller."""
+    task_queue: str = ""
+    """A session's own. `workflow.info()` gives another under a Replayer, so no decision may rest on that."""
     state: State | None = None
 
 

@@ -13,6 +13,7 @@ from ..core import limits, protocol
 from ..core.protocol import Caller, Message, Order, Progress, Recall, Recalled, Report, Resolution, Start, State
 from ..core.schemas import explain
 from ..core.transcript import Entry, Said, Transcript
+from .encrypted import Signals
 from .loop import Turn
 from .session import Session
 from .state import Agent
@@ -25,6 +26,7 @@ class AgentWorkflow:
     @workflow.init
     def __init__(self, raw: RawValue) -> None:
         start = self._start = _read(raw)
+        self._signals = Signals()
         state = start.state or State()
         self._agent = Agent(
             name=state.agent or start.agent,
@@ -35,8 +37,7 @@ class AgentWorkflow:
         )
         if state.entries:
             self._agent.mark_seen()
-        self._agent.add(*start.history)
-        self._session = None if start.caller else Session(self._agent, state, once=start.task is not None)
+        self._session = None if start.caller else Session(self._agent, start)
         if self._session and start.task is not None and start.user:
             self._session.receive(Message(id="task", user=start.user, text=start.task, variables=start.inputs))
 
@@ -60,12 +61,12 @@ class AgentWorkflow:
     async def _as_child(self, caller: Caller) -> Report:
         start, tree, info = self._start, self._agent.tree, workflow.info()
         assert info.parent
-        indirect = info.parent.workflow_id != caller.workflow_id
-        elsewhere = not caller.scope.callers[-1].startswith(f"{info.task_queue}/")
-        posting = tree.spawn(tree.keep_caller_posted(greet=indirect or elsewhere))
-        task = Said(role="user", text=start.task or "", variables=start.inputs)
+        posting = tree.spawn(tree.keep_caller_posted(greet=caller.greet))
+        said = [*start.history, Said(role="user", text=start.task or "")]
+        *earlier, task = [said[0].replace(variables=start.inputs), *said[1:]]
+        self._agent.add(*earlier)
         report = await Turn(self._agent, caller.scope, task, caller.allowance).run()
-        if indirect:
+        if info.parent.workflow_id != caller.workflow_id:
             posting.cancel()
             await tree.post(([], False, report.blocks), report.usage)
         return report
@@ -82,13 +83,15 @@ class AgentWorkflow:
         await session.drain()
         # A message may have come while the run was ending.
         if goes_on or session.has_queue:
-            return Start(agent=self._agent.name, state=session.state())
+            return self._start.replace(agent=self._agent.name, state=session.state())
         return session.state()
 
     @workflow.signal(dynamic=True)
     def receive(self, name: str, args: Sequence[RawValue]) -> None:
         """A signal that is malformed or misplaced never reaches the conversation, and never fails the run."""
         session, tree = self._session, self._agent.tree
+        if not self._signals.readable(args):
+            return session.refuse(f"The signal {name[:100]!r} cannot be decrypted.") if session else None
         try:
             match name, args:
                 case protocol.PROGRESS, [raw]:

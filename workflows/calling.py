@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from temporalio import workflow
 from temporalio.common import RawValue
 
-from ..activities.payloads import pack, unpack
+from ..activities.payloads import pack, plain, unpack
 from ..core import protocol
 from ..core.display import code_span
 from ..core.protocol import Caller, Report, Start
@@ -16,7 +16,7 @@ from ..core.wire import Values
 def current_caller() -> str | None:
     """In a workflow that an agent called as a tool: the chain that led here, to give to your child workflows."""
     memo = workflow.info().raw_memo.get(protocol.CALLER_MEMO)
-    return memo.data.decode() if memo else None
+    return plain(memo).data.decode() if memo else None
 
 
 async def call_agent(

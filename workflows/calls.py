@@ -2,8 +2,9 @@
 
 from temporalio import workflow
 from temporalio.common import RawValue
+from temporalio.exceptions import ActivityError
 
-from ..activities.payloads import pack, unpack
+from ..activities.payloads import MissingKey, pack, unpack
 from ..core import limits, outcomes, protocol
 from ..core.budget import Usage
 from ..core.display import code_span
@@ -13,6 +14,7 @@ from ..core.spec import Offer
 from ..core.transcript import Call, Result, Status, merged
 from ..core.wire import Values, cut
 from . import children
+from .encrypted import lacked_key
 from .jobs import cause
 from .state import Step
 from .tree import Branch
@@ -40,6 +42,8 @@ async def run_call(
     )
     try:
         result = await _through_gate(step, branch, call, offer, variables, this, in_topic)
+    except MissingKey:
+        raise  # This worker's fault, not the call's. The workflow task fails, and is tried again.
     except Exception as error:
         stop = step.agent.tree.stopped
         why = cause(error)
@@ -84,7 +88,13 @@ async def _through_gate(
         if stop := agent.tree.stopped:
             return await _decide(step, call, stop, outcomes.STOPPED[stop])
         branch.write = write
-        called = unpack(Called, await _call_activity(step, offer, job, packed, local))
+        try:
+            called = unpack(Called, await _call_activity(step, offer, job, packed, local))
+        except ActivityError as error:
+            if not await lacked_key(error):
+                raise
+            branch.write = None
+            continue
         branch.write = None
 
         if called.result:

@@ -8,7 +8,7 @@ from temporalio import workflow
 from temporalio.common import RawValue, RetryPolicy
 from temporalio.exceptions import ApplicationError, FailureError, TimeoutError, TimeoutType
 
-from ..activities.payloads import pack, unpack
+from ..activities.payloads import pack, plain, unpack
 from ..core import handover, limits, outcomes, protocol
 from ..core.budget import together
 from ..core.display import code_span
@@ -54,7 +54,7 @@ async def delegate(step: Step, branch: Branch, call: Call, cleared: Delegation) 
         history=handover.history(agent.transcript.entries, cleared.turns, cleared.task),
         inputs=cleared.inputs,
         private=cleared.private,
-        caller=_caller(step, call),
+        caller=_caller(step, call, greet=cleared.start_within is not None),
     )
     if step.share.depth < 1:
         result = Result(call=call.id, status="over_budget", text=outcomes.out_of("depth of agents"))
@@ -73,9 +73,9 @@ async def delegate(step: Step, branch: Branch, call: Call, cleared: Delegation) 
     except FailureError as error:
         report = Report(status="error", text=f"{call.name} did not finish: {cause(error)}")
         report = report.replace(blocks=await _salvage(step, child_id))
-        await agent.jobs.note(Note(result=_result(call, report)), f"{code_span(call.name)} did not finish")
+        await agent.jobs.note(Note(result=outcomes.reported(call.id, report)), f"{code_span(call.name)} did not finish")
     tree.block(report.blocks)
-    result = _result(call, report)
+    result = outcomes.reported(call.id, report)
     if len(result.text.encode()) > limits.RESULT:
         return await keep(step, result)
     return result
@@ -106,7 +106,7 @@ async def run_native(step: Step, branch: Branch, call: Call, native: Native, att
             native.values,
             task_queue=native.task_queue,
             execution_timeout=timeout,
-            memo={protocol.CALLER_MEMO: pack(_caller(step, call))},
+            memo={protocol.CALLER_MEMO: pack(_caller(step, call, greet=True))},
             static_summary=summary,
         )
     try:
@@ -133,7 +133,7 @@ async def keep(step: Step, result: Result, variables: Values | None = None) -> R
     return unpack(Result, await step.agent.jobs.inline(protocol.KEEP, job, f"Result of {result.call}"))
 
 
-def _caller(step: Step, call: Call) -> Caller:
+def _caller(step: Step, call: Call, greet: bool) -> Caller:
     info, scope = workflow.info(), step.scope
     reset = info.run_id if info.run_id != info.original_execution_run_id else scope.reset
     return Caller(
@@ -141,6 +141,7 @@ def _caller(step: Step, call: Call) -> Caller:
         call=call.id,
         scope=scope.replace(callers=[*scope.callers, f"{info.task_queue}/{step.agent.name}"], reset=reset),
         allowance=step.share.replace(depth=step.share.depth - 1),
+        greet=greet,
         blocks=list(step.agent.tree.blocks.values()),
     )
 
@@ -177,19 +178,8 @@ async def _salvage(step: Step, child_id: str) -> list[protocol.Block]:
     return unpack(Remains, await step.agent.jobs.run(protocol.SALVAGE, Remains(children=[child_id]), summary)).blocks
 
 
-def _result(call: Call, report: Report) -> Result:
-    return Result(
-        call=call.id,
-        status=report.status,
-        text=report.text + outcomes.unknown_notice(report.blocks),
-        data=report.outputs or None,
-        citations=report.citations,
-        usage=report.usage,
-    )
-
-
 def _value(raw: RawValue | None) -> Any:
     if raw is None or not raw.payload.data:
         return "Done."
-    is_json = raw.payload.metadata["encoding"].startswith(b"json/")
+    is_json = plain(raw).metadata["encoding"].startswith(b"json/")
     return from_json(raw.payload.data) if is_json else raw.payload.data.decode(errors="replace")

@@ -5,12 +5,13 @@ from datetime import timedelta
 
 from temporalio import workflow
 from temporalio.common import RawValue, RetryPolicy
-from temporalio.exceptions import ActivityError, ChildWorkflowError
+from temporalio.exceptions import ActivityError, ChildWorkflowError, FailureError
 
-from ..activities.payloads import pack
+from ..activities.payloads import pack, plain
 from ..core import limits, protocol
 from ..core.protocol import Note
 from ..core.wire import Wire, cut
+from .encrypted import with_key
 
 HEARTBEAT = timedelta(seconds=8)
 """How soon a dead worker's activity is noticed."""
@@ -53,7 +54,7 @@ class Jobs:
         """Runs a short regular activity that is harmless to repeat."""
         packed = pack(job)
         await self.room_for(len(packed.payload.data))
-        return await self.start(name, packed, summary, 60, attempts)
+        return await with_key(lambda: self.start(name, packed, summary, 60, attempts))
 
     async def inline(self, name: str, job: Wire, summary: str, timeout: float = 60) -> RawValue:
         """Runs a quick local activity that is harmless to repeat."""
@@ -77,6 +78,8 @@ class Jobs:
 
 
 def cause(error: BaseException) -> str:
-    """What went wrong, without Temporal's wrapping."""
+    """What went wrong, without Temporal's wrapping. Raises MissingKey if the message is still encrypted."""
     wrapped = error.__cause__ if isinstance(error, ActivityError | ChildWorkflowError) and error.__cause__ else error
+    if isinstance(wrapped, FailureError) and wrapped.failure:
+        plain(wrapped.failure.encoded_attributes)
     return cut(getattr(wrapped, "message", None) or repr(wrapped), 4 * limits.KB)

@@ -1,11 +1,12 @@
 """The agent loop: plan, run the chosen calls side by side, and plan again until there is a reply."""
 
 import asyncio
+from functools import partial
 
 from temporalio import workflow
 from temporalio.exceptions import FailureError
 
-from ..activities.payloads import pack, unpack
+from ..activities.payloads import MissingKey, pack, unpack
 from ..core import limits, protocol
 from ..core.budget import Allowance, Usage, together
 from ..core.catalog import patience
@@ -16,6 +17,7 @@ from ..core.spec import FINISH, Spec
 from ..core.transcript import Call, Citation, Result, Said, Status, merged
 from ..core.wire import Values, cut, size
 from .calls import run_call
+from .encrypted import with_key
 from .jobs import cause
 from .state import Agent, Step
 
@@ -42,6 +44,8 @@ class Turn:
             report = await self._loop()
         except FailureError as error:
             report = self._stopped() or self._end("error", cause(error))
+        except MissingKey:
+            raise  # This worker's fault, not the turn's. The workflow task fails, and is tried again.
         except Exception as error:
             # Left alone, a bug would make Temporal retry this workflow task for ever.
             workflow.logger.exception("A turn failed")
@@ -93,8 +97,8 @@ class Turn:
         )
         timeout = 2 * patience(agent.spec.model) if agent.spec and not first else FIRST_PLAN_TIMEOUT
         summary = f"Plan step {self._usage.steps + 1}"
-        planning = agent.jobs.start(protocol.PLAN, pack(job), summary, timeout, PLAN_ATTEMPTS)
-        planned = unpack(Planned, await agent.tree.until_stopped(planning))
+        start = partial(agent.jobs.start, protocol.PLAN, pack(job), summary, timeout, PLAN_ATTEMPTS)
+        planned = unpack(Planned, await with_key(lambda: agent.tree.until_stopped(start())))
         self._usage += planned.usage.replace(steps=1)
         agent.take_calls(len(planned.plan.calls))
         if planned.spec:

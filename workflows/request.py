@@ -14,6 +14,7 @@ from ..core import limits, protocol
 from ..core.display import code_block, code_span, describe_request, signature
 from ..core.protocol import Judged, JudgeJob, Signal
 from ..core.requests import Ending, Judgement, Opened, Request, Settled
+from .encrypted import Signals
 from .jobs import Jobs
 
 
@@ -22,6 +23,7 @@ class RequestWorkflow:
     def __init__(self) -> None:
         self._jobs = Jobs()
         self._unjudged: list[Signal] = []
+        self._signals = Signals()
         self._received = 0
         self._counted: list[Judgement] = []
 
@@ -29,6 +31,7 @@ class RequestWorkflow:
     def receive(self, name: str, args: Sequence[RawValue]) -> None:
         """Takes any signal as it comes, so that a malformed one is refused and audited like any other."""
         self._received += 1
+        args = args if self._signals.readable(args) else []
         limit = 2 * limits.MESSAGE if name == protocol.ANSWER else limits.SIGNAL
         data = args[0].payload.data if len(args) == 1 and len(args[0].payload.data) <= limit else b""
         self._unjudged.append(Signal(name=name[:100], data=data.decode(errors="replace")))

@@ -7,7 +7,7 @@ from temporalio import workflow
 
 from ..core import limits
 from ..core.outcomes import STOPPED
-from ..core.protocol import ANSWER, Message, Note, Open, Queued, Report, Resolution, Scope, State, TurnState
+from ..core.protocol import ANSWER, Message, Note, Open, Queued, Report, Resolution, Scope, Start, State, TurnState
 from ..core.requests import Answer, consents
 from ..core.transcript import Plan, Said, merged
 from ..core.wire import size
@@ -17,10 +17,12 @@ from .tree import signal
 
 
 class Session:
-    """With `once`, it handles its first message and ends, taking only answers meanwhile."""
+    """Started with a task, it handles that and ends, taking only answers meanwhile."""
 
-    def __init__(self, agent: Agent, state: State, once: bool = False) -> None:
-        self._agent, self._carried, self._once = agent, state, once
+    def __init__(self, agent: Agent, start: Start) -> None:
+        state = start.state or State()
+        self._agent, self._carried, self._once = agent, state, start.task is not None
+        self._task_queue = start.task_queue
         self._user, self._turns = state.user, state.turns
         self._queue, self._messages, self._reports = (list(state.queue), dict(state.messages), dict(state.reports))
         self._refused: dict[str, str] = {}
@@ -114,7 +116,7 @@ class Session:
     def refusal(self, message: Message) -> str | None:
         """Why the message cannot be taken. One that was taken before can be sent again, to no effect."""
         agent, request = self._agent, self._answers(message)
-        if why := message.misdirected(self._user.name if self._user else "", workflow.info().task_queue, agent.name):
+        if why := message.misdirected(self._user.name if self._user else "", self._task_queue, agent.name):
             return why
         if message.id in self._messages:
             return None
