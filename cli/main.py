@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from . import chat, check, requests, sessions, starting, workers
+from . import audit, chat, check, requests, sessions, starting, workers
 from .common import Options, command
 
 
@@ -18,7 +18,7 @@ def build() -> typer.Typer:
     for function in (
         *(sessions.run, sessions.start, sessions.wait, chat.chat),
         *(requests.inbox, requests.approve, requests.reject, requests.answer),
-        *(sessions.sessions, sessions.status, sessions.cancel, sessions.resolve),
+        *(sessions.sessions, sessions.status, sessions.cancel, sessions.resolve, audit.audit),
     ):
         app.command()(command(function))
 

@@ -8,7 +8,6 @@ from datetime import UTC
 
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.client import Client, WorkflowExecutionDescription, WorkflowExecutionStatus
-from temporalio.converter import ActivitySerializationContext
 
 from ..core import protocol
 from ..core.errors import RetinueError
@@ -16,7 +15,7 @@ from ..core.inbox import OpenRequest, shown
 from ..core.protocol import Judged
 from ..core.requests import Judgement, Opened, Request, Settled
 from .errors import NotFound
-from .lookup import describe_session, found, memo_of, read, workflow_context
+from .lookup import activity_context, describe_session, found, memo_of, read, workflow_context
 
 OPEN_REQUESTS = f"WorkflowType = '{protocol.REQUEST}' AND ExecutionStatus = 'Running'"
 AT_ONCE = 50
@@ -53,14 +52,8 @@ class RequestLog:
             case "activity_task_completed_event_attributes":
                 completed = event.activity_task_completed_event_attributes
                 if activity_id := self._judging.get(completed.scheduled_event_id):
-                    context = ActivitySerializationContext(
-                        namespace=client.namespace,
-                        workflow_id=self.opened.id,
-                        workflow_type=protocol.REQUEST,
-                        activity_type=protocol.JUDGE,
-                        activity_id=activity_id,
-                        activity_task_queue=self.task_queue,
-                        is_local=False,
+                    context = activity_context(
+                        client, self.opened.id, protocol.REQUEST, protocol.JUDGE, activity_id, self.task_queue
                     )
                     judged = await read(client, Judged, completed.result.payloads[0], context)
                     self.judgements += judged.judgements

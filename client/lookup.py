@@ -10,7 +10,7 @@ from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.client import Client, WorkflowExecution, WorkflowExecutionDescription
 from temporalio.common import RawValue
-from temporalio.converter import SerializationContext, WorkflowSerializationContext
+from temporalio.converter import ActivitySerializationContext, SerializationContext, WorkflowSerializationContext
 from temporalio.service import RPCError, RPCStatusCode
 
 from ..activities.payloads import W, unpack
@@ -50,6 +50,20 @@ async def read(client: Client, kind: type[W], payload: Payload, context: Seriali
 
 def workflow_context(client: Client, workflow_id: str) -> SerializationContext:
     return WorkflowSerializationContext(namespace=client.namespace, workflow_id=workflow_id)
+
+
+def activity_context(
+    client: Client, workflow_id: str, workflow_type: str, name: str, activity_id: str, queue: str, local: bool = False
+) -> SerializationContext:
+    return ActivitySerializationContext(
+        namespace=client.namespace,
+        workflow_id=workflow_id,
+        workflow_type=workflow_type,
+        activity_type=name,
+        activity_id=activity_id,
+        activity_task_queue=queue,
+        is_local=local,
+    )
 
 
 async def memo_of(client: Client, execution: WorkflowExecution) -> Memo | None:
