@@ -13,6 +13,7 @@ from temporalio.plugin import SimplePlugin
 from temporalio.worker import Worker, WorkerConfig, WorkflowRunner
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
+from .activities.encryption import encrypting, require_encryption
 from .activities.project import Project
 from .activities.registry import activities
 from .activities.resources import Resources
@@ -36,18 +37,21 @@ _SETTINGS = {
 class RetinuePlugin(SimplePlugin):
     """Adds Retinue's workflows and activities to a worker. Give it to the client or to the worker.
 
+    With `RETINUE_ENCRYPTION_KEYS` set, give it to the client: only a client's converter can encrypt.
+
     Args:
         agents: The path of an agents file, or definitions built in Python. A `Replayer` needs neither.
     """
 
     def __init__(self, agents: str | Path | Definitions | Project = "agents.yaml") -> None:
         workflows = [AgentWorkflow, RequestWorkflow]
-        super().__init__("retinue", workflows=workflows, workflow_runner=_pass_through)  # pyright: ignore[reportUnknownMemberType]
+        super().__init__("retinue", data_converter=encrypting, workflows=workflows, workflow_runner=_pass_through)  # pyright: ignore[reportUnknownMemberType]
         self._agents = agents
         self._resources: dict[str, list[Resources]] = {}
 
     def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
         settings = cast(dict[str, Any], config)
+        require_encryption(settings["client"])
         if AgentWorkflow in settings["workflows"]:
             return config
         if not isinstance(self._agents, Project):

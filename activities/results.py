@@ -17,6 +17,7 @@ from ..core.spec import READ
 from ..core.transcript import Result
 from ..core.wire import cut, digest, size
 from .home import home
+from .payloads import plain
 from .storage import open_store
 
 if TYPE_CHECKING:
@@ -58,7 +59,7 @@ class Results:
         except FileNotFoundError:
             raise missing from None
         [raw] = await activity.client().data_converter.decode([Payload.FromString(bytes(stored))], [RawValue])
-        if hashlib.sha256(raw.payload.data).hexdigest()[:32] != name:
+        if hashlib.sha256(plain(raw).data).hexdigest()[:32] != name:
             raise ToolError(f"The stored result {name} is damaged.")
         text: str = raw.payload.data.decode()
         if not 0 <= offset < len(text):

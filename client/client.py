@@ -16,16 +16,20 @@ from temporalio.client import WorkflowExecutionStatus, WorkflowFailureError, Wor
 from temporalio.common import RawValue
 from temporalio.service import RPCError, RPCStatusCode
 
+from ..activities.encryption import require_encryption
 from ..activities.keyfiles import read_key
 from ..activities.payloads import pack
 from ..core import keys, limits, protocol
 from ..core.definitions import valid_name
+from ..core.events import Event
 from ..core.inbox import OpenRequest
 from ..core.protocol import Message, Resolution
 from ..core.requests import consents
 from ..core.schemas import explain
 from ..core.wire import Values
 from . import deciding, inbox, status, waiting
+from .audit import audit
+from .audit_sources import TemporalSource
 from .connection import Target, connect
 from .deciding import Receipt
 from .errors import NotFound, NoWorker, Refused
@@ -62,6 +66,7 @@ class Client:
     """Sessions, requests and audits, over a Temporal client."""
 
     def __init__(self, temporal: temporalio.client.Client, task_queue: str = protocol.DEFAULT_QUEUE) -> None:
+        require_encryption(temporal)
         self.temporal, self.task_queue = temporal, task_queue
 
     @classmethod
@@ -169,6 +174,10 @@ class Client:
             except TimeoutError:
                 return False
         return True
+
+    async def audit(self, workflow_id: str, *, only: bool = False) -> list[Event]:
+        """The whole tree that holds a session, agent or request. With `only`, that agent and its requests."""
+        return await audit(self.temporal, TemporalSource(self.temporal), workflow_id, only)
 
     async def sessions(self, *, limit: int | None = None, task_queues: Collection[str] = ()) -> list[SessionInfo]:
         return await status.sessions(self.temporal, limit, task_queues)

@@ -7,6 +7,7 @@ from typing import Any
 from temporalio.client import Client
 from temporalio.envconfig import ClientConfigProfile
 
+from ..activities.encryption import encrypting
 from ..core.errors import RetinueError
 
 DEFAULT_ADDRESS = "localhost:7233"
@@ -31,6 +32,7 @@ class Target:
 async def connect(profile: ClientConfigProfile, **options: Any) -> Client:
     """`options` go to Temporal's `Client.connect`."""
     config: dict[str, Any] = {"target_host": DEFAULT_ADDRESS, **profile.to_client_connect_config(), **options}
+    config["data_converter"] = encrypting(config.get("data_converter"))
     try:
         config.setdefault("connect_timeout", timedelta(seconds=10))
         return await Client.connect(**config)

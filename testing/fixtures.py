@@ -9,6 +9,7 @@ import pytest
 import pytest_asyncio
 import temporalio.client
 
+from ..activities.encryption import encrypting
 from ..client.embedded import Server, embedded_server
 from .harness import Harness, harness
 
@@ -25,7 +26,7 @@ def temporal_server(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Server
 
 @pytest_asyncio.fixture
 async def temporal(temporal_server: Server) -> temporalio.client.Client:
-    return await temporalio.client.Client.connect(temporal_server.address)
+    return await temporalio.client.Client.connect(temporal_server.address, data_converter=encrypting(None))
 
 
 @pytest_asyncio.fixture

@@ -8,10 +8,12 @@ from typing import Any
 
 import temporalio.client
 
+from ..activities.encryption import with_encryption
 from ..activities.project import Project
 from ..client import Client, OpenRequest, Receipt
 from ..core import keys
 from ..core.definitions import Definitions
+from ..core.transcript import Status
 from ..worker import serving
 from .model import ScriptedModel
 
@@ -35,7 +37,7 @@ class Harness(Client):
 
     def __init__(self, temporal: temporalio.client.Client, project: TestProject, model: ScriptedModel) -> None:
         catalog = project.current()
-        super().__init__(temporal, catalog.queue_of(catalog.entries[0]))
+        super().__init__(with_encryption(temporal), catalog.queue_of(catalog.entries[0]))
         self.project, self.model = project, model
         self.worker_options: dict[str, Any] = {}
         self._workers = contextlib.AsyncExitStack()
@@ -48,6 +50,13 @@ class Harness(Client):
 
     async def reject_as(self, approver: str, request: OpenRequest | str, reason: str = "") -> Receipt:
         return await self.reject(request, self.key(approver), reason)
+
+    async def called(self, session: str, status: Status | None = None) -> list[str]:
+        """Every call in the tree, in the order chosen, as `agent.name`. With `status`, those that ended so."""
+        events = await self.audit(session)
+        ended = {(e.workflow_id, e.call) for e in events if e.kind == "result" and e.used and e.status == status}
+        calls = [event for event in events if event.kind == "call"]
+        return [f"{e.agent}.{e.name}" for e in calls if status is None or (e.workflow_id, e.call) in ended]
 
     async def start_worker(self) -> None:
         """A new worker has nothing cached, as after a restart."""
