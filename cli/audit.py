@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from .archive import records_of
 from .common import Options, say
 
 
@@ -23,6 +24,7 @@ async def audit(
     from .workspace import workspace
 
     async with workspace(options) as space:
+        space.client.archive = records_of(options)
         events, link = await space.client.audit(workflow_id, only=only), space.link(workflow_id)
     if output == "json":
         sys.stdout.buffer.write(to_json(events, indent=2, ensure_ascii=True) + b"\n")

@@ -2,13 +2,9 @@
 
 import secrets
 import sys
-from typing import TYPE_CHECKING
 
 from .common import Options, say
 from .sessions import Agent, Permissions, Session, User, Variables, message_options
-
-if TYPE_CHECKING:
-    from ..client import Turn
 
 
 async def chat(
@@ -19,43 +15,18 @@ async def chat(
     var: Variables = None,
     permissions: Permissions = None,
 ) -> None:
-    """Converse with an agent. An empty line looks again at a turn that waits; Ctrl-D leaves."""
-    from ..client import Refused
+    """Converse with an agent, and see its steps and reply as they come. Ctrl-C stops a turn; Ctrl-D leaves."""
     from ..core.errors import RetinueError
-    from ..core.requests import consents
-    from .printing import request_text, sources
+    from .conversation import Conversation
     from .workspace import workspace
 
     if options.json:
         raise RetinueError("chat has no JSON form. Use `retinue run -o json` for each message.")
     session = session or f"s-{secrets.token_hex(5)}"
     async with workspace(options) as space:
-        client = space.client
         sending = await message_options(space, session, agent, user, var, permissions)
-        say(f"Session {session}. Ctrl-D leaves.", err=True, dim=True)
-        turn: Turn | None = None
-        while (text := await ask("you> " if options.interactive else "")) is not None:
-            consent = next((each for each in turn.requests if each.kind == "consent"), None) if turn else None
-            try:
-                if consent and consents(text) is not None:
-                    await client.answer(consent, text, user=user)
-                    turn = await client.wait(session)
-                elif text.strip():
-                    turn = await client.run(text, **sending)
-                    sending["variables"] = None
-                elif turn and turn.requests:
-                    turn = await client.wait(session)
-                else:
-                    continue
-            except Refused as error:
-                say(str(error), err=True, fg="red")
-                continue
-            if turn.reply is not None:
-                say(turn.reply + sources(turn), fg=None if turn.status == "replied" else "red")
-            for request in turn.requests:
-                say(request.question or request_text(request, how=request.kind == "approval"))
-                if request.kind == "consent":
-                    say("Go ahead? yes or no")
+        say(f"Session {session}. Ctrl-C stops a turn, and Ctrl-D leaves.", err=True, dim=True)
+        await Conversation(space, session, sending).run()
 
 
 async def ask(prompt: str) -> str | None:

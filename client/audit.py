@@ -8,6 +8,7 @@ from temporalio.api.history.v1 import HistoryEvent
 from temporalio.client import Client
 
 from ..core import events, limits, protocol
+from ..core.errors import RetinueError
 from ..core.events import Event
 from .audit_agents import AgentRun
 from .audit_privacy import Secrets
@@ -45,6 +46,8 @@ async def audit(client: Client, source: Source, workflow_id: str, only: bool = F
     listed = _final(tree.ordered()) if ours else []
     if all(event.workflow_id != workflow_id for event in listed):
         raise NotFound(f"There is no session, agent or request {workflow_id!r}. `retinue sessions` lists sessions.")
+    if not any(isinstance(event, events.Session | events.Handover | events.Request) for event in listed):
+        raise RetinueError(next(event.why for event in listed if isinstance(event, events.Missing)))
     if only:
         requests = {run.workflow_id: run.parent_id for run in tree.runs.values() if isinstance(run, RequestRun)}
         own = requests.get(workflow_id) or workflow_id

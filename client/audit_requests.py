@@ -26,7 +26,8 @@ class RequestRun(Run):
         request = await self.decode(Request, self.started.input)
         subject = request.subject
         self.agent = subject.agent
-        self._opened = Opened(id=self.workflow_id, run_id=self.run_id, time=self.now, request=request)
+        run_id = self.started.original_execution_run_id
+        self._opened = Opened(id=self.workflow_id, run_id=run_id, time=self.now, request=request)
         event = events.Request(
             **self.here,
             request=request.kind,

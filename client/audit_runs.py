@@ -13,6 +13,7 @@ from temporalio.converter import SerializationContext
 
 from ..activities.payloads import W
 from ..core import events, protocol
+from ..core.errors import RetinueError
 from ..core.events import Event
 from ..core.protocol import Caller
 from .audit_privacy import Secrets
@@ -99,9 +100,9 @@ class Run:
             self._event = event
             try:
                 await getattr(self, handler)(attributes(event))
-            except Unreadable:
+            except Unreadable as error:
                 if not (self.items and isinstance(self.items[-1], events.Missing)):
-                    self.items.append(events.Missing(**self.here, why=UNREADABLE))
+                    self.items.append(events.Missing(**self.here, why=str(error) or UNREADABLE))
 
     async def finish(self) -> None:
         """There are no more events, for now or for good."""
@@ -130,7 +131,7 @@ class Run:
             [payload] = [payloads] if isinstance(payloads, Payload) else payloads.payloads
             return await read(self.client, kind, payload, context or self.context)
         except Exception as error:
-            raise Unreadable from error
+            raise Unreadable(error if isinstance(error, RetinueError) else "") from error
 
     async def explain(self, failure: Failure, context: SerializationContext | None = None) -> str:
         # Decoding changes a failure in place, and a source may hand out the same event again.
