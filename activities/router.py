@@ -34,6 +34,7 @@ _SOFTNESS = 0.1  # At 0 only a choice's nearest text would make its closeness; t
 _NEIGHBOURS = 900  # The most texts of other choices that one choice is contrasted with.
 _RIDGE = 0.15
 _COVERAGE = 0.5  # The weight of coverage beside closeness.
+_LEADERS = 50  # Coverage is slow, so only this many of the best choices get it.
 _BREADTH = 0.2  # The head start of broad choices in a shortlist.
 _BAR_SHARE = 0.42  # A choice's bar is this share of the fit that its own texts usually reach...
 _LOWEST_BAR = 0.24  # ...and no less than this, which is what holds when it has few examples.
@@ -132,19 +133,26 @@ class _Learned:
     def score(self, message: str) -> tuple[Floats, Floats]:
         """Return each choice's score, which orders the choices, and its fit, which is held to its bar."""
         tokens = embed_tokens(message)
-        meaning = self.vectors @ _unit(tokens.mean(axis=0))
+        # Not `@`, which hands the work to threads that take many times longer to meet on a busy machine.
+        meaning = np.vecdot(self.vectors, _unit(tokens.mean(axis=0)))
         similarity = _blend(meaning, self.spelling.compare(message, len(meaning)), self.meaning_share)
 
         sizes = np.diff(self.vector_starts, append=len(self.vectors))
         closeness = _closeness(np.add.reduceat(np.exp(similarity / _SOFTNESS), self.vector_starts), sizes)
         votes = _kernel(similarity)[self.neighbours] * self.coefficients
         contrast = np.add.reduceat(votes, self.neighbour_starts)
-        matches = np.maximum.reduceat(_words(tokens) @ self.tokens.T, self.token_starts, axis=1).clip(0)
-        # The fourth power lets the few telling words outweigh the many others.
-        coverage = (matches**4).mean(axis=0) ** 0.25
-        scores = self.trust * contrast + (1 - self.trust) * (closeness + _COVERAGE * coverage)
+        scores = self.trust * contrast + (1 - self.trust) * closeness
+        leaders = np.argsort(-scores - _BREADTH * self.breadth, kind="stable")[:_LEADERS]
+        scores[leaders] += (1 - self.trust) * _COVERAGE * self._coverage(_words(tokens), leaders)
         # Contrast tells choices apart best, but closeness is better at noticing that none is near.
         return scores, scores + self.trust * closeness
+
+    def _coverage(self, words: Floats, choices: NDArray[np.intp]) -> Floats:
+        ends = np.append(self.token_starts[1:], len(self.tokens))
+        groups = [self.tokens[self.token_starts[at] : ends[at]] for at in choices]
+        matches = np.array([np.vecdot(group[:, None], words).max(axis=0) for group in groups]).clip(0)
+        # The fourth power lets the few telling words outweigh the many others.
+        return (matches**4).mean(axis=1) ** 0.25
 
     def save(self, path: Path) -> None:
         arrays: dict[str, Any] = vars(self) | vars(self.spelling)

@@ -44,10 +44,11 @@ class Spelling:
     def compare(self, message: str, count: int) -> Floats:
         """Return the message's cosine with each of the `count` indexed texts."""
         weights, starts, ends = _weigh(_terms(message), self.terms, count)
-        cosines = np.zeros(count, np.float32)
-        for weight, start, end in zip(weights, starts, ends, strict=True):
-            cosines[self.texts[start:end]] += weight * self.weights[start:end]
-        return cosines
+        sizes = ends - starts
+        offsets = np.repeat(ends - sizes.cumsum(), sizes)
+        entries = offsets + np.arange(len(offsets))  # Each range from start to end, joined.
+        products = self.weights[entries] * np.repeat(weights, sizes)
+        return np.bincount(self.texts[entries], products, count).astype(np.float32)
 
     def among(self, texts: NDArray[np.intp]) -> Floats:
         """Return the cosine of each pair of these texts, whose positions must ascend."""
