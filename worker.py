@@ -13,12 +13,14 @@ from temporalio.plugin import SimplePlugin
 from temporalio.worker import Worker, WorkerConfig, WorkflowRunner
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
+from .activities.archive_schedule import keep_scheduled
 from .activities.encryption import encrypting, require_encryption
 from .activities.project import Project
 from .activities.registry import activities
 from .activities.resources import Resources
 from .core.definitions import Definitions
 from .workflows.agent import AgentWorkflow
+from .workflows.archive import ArchiveWorkflow
 from .workflows.request import RequestWorkflow
 
 GRACE = timedelta(seconds=30)
@@ -41,12 +43,13 @@ class RetinuePlugin(SimplePlugin):
 
     Args:
         agents: The path of an agents file, or definitions built in Python. A `Replayer` needs neither.
+        archive: Whether this worker sets up the archive's schedule.
     """
 
-    def __init__(self, agents: str | Path | Definitions | Project = "agents.yaml") -> None:
-        workflows = [AgentWorkflow, RequestWorkflow]
+    def __init__(self, agents: str | Path | Definitions | Project = "agents.yaml", *, archive: bool = True) -> None:
+        workflows = [AgentWorkflow, ArchiveWorkflow, RequestWorkflow]
         super().__init__("retinue", data_converter=encrypting, workflows=workflows, workflow_runner=_pass_through)  # pyright: ignore[reportUnknownMemberType]
-        self._agents = agents
+        self._agents, self._archive = agents, archive
         self._resources: dict[str, list[Resources]] = {}
 
     def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
@@ -66,20 +69,23 @@ class RetinuePlugin(SimplePlugin):
         if not self._resources.get(worker.task_queue):
             return await next(worker)
         resources = self._resources[worker.task_queue].pop(0)
-        warming = asyncio.create_task(resources.warm())
+        beside = [asyncio.create_task(resources.warm())]
+        if self._archive:
+            beside.append(asyncio.create_task(keep_scheduled(worker.client, resources, worker.task_queue)))
         try:
             await next(worker)
         finally:
-            warming.cancel()
+            for task in beside:
+                task.cancel()
             await resources.close()
 
 
 @contextlib.asynccontextmanager
 async def serving(
-    client: Client, project: Project, task_queues: Sequence[str] = (), **options: Any
+    client: Client, project: Project, task_queues: Sequence[str] = (), *, archive: bool = True, **options: Any
 ) -> AsyncGenerator[None]:
     """Runs a worker for each of the project's task queues, or for those named. They drain at the end."""
-    plugin = RetinuePlugin(project)
+    plugin = RetinuePlugin(project, archive=archive)
     async with contextlib.AsyncExitStack() as workers:
         for queue in task_queues or project.current().task_queues:
             await workers.enter_async_context(Worker(client, task_queue=queue, plugins=[plugin], **options))

@@ -23,6 +23,17 @@ def read_key(path: str | Path) -> keys.PrivateKey:
         raise RetinueError(f"Cannot use the key {path}: {str(error).rstrip('.')}.{hint}") from None
 
 
+def read_public(key: str, folder: Path, hint: str = "") -> str:
+    """`key` is a public key's line, or its file. `hint` says what to do about a file that cannot be read."""
+    try:
+        text = key if key.startswith("ssh-") else (folder / Path(key).expanduser()).read_text(encoding="utf-8-sig")
+        return keys.public_line(text.strip())
+    except OSError as error:
+        raise RetinueError(f"Cannot read {key}: {error.strerror}.{hint}") from None
+    except ValueError as error:
+        raise RetinueError(f"This is not an OpenSSH Ed25519 public key: {error}.") from None
+
+
 def write_key(path: Path, name: str) -> str:
     """Writes a new key pair that only its owner can read, and returns the public line. Overwrites nothing."""
     key, public = keys.PrivateKey.generate(), path.with_name(f"{path.name}.pub")

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ..core import keys, limits, validation
+from ..core import limits, validation
 from ..core.catalog import Catalog
 from ..core.definitions import Definitions, Function, Model
 from ..core.errors import DefinitionError, Location, Problem, RetinueError, suggest
@@ -20,6 +20,7 @@ from ..core.parsing import Source, parse
 from ..core.protocol import DEFAULT_QUEUE
 from ..core.tools import Tool
 from ..core.wire import digest
+from .keyfiles import read_public
 
 log = logging.getLogger("retinue")
 
@@ -113,17 +114,11 @@ class Project:
         return (self.folder / folder).is_dir()
 
     def public_key(self, approver: str, key: str) -> str:
-        try:
-            if key.startswith("ssh-"):
-                return keys.public_line(key.strip())
+        if not key.startswith("ssh-"):
             path = self.folder / Path(key).expanduser()
             self._watched[path] = _stamp(path)
-            return keys.public_line(path.read_text(encoding="utf-8-sig").strip())
-        except OSError as error:
-            make = f"retinue keys new {approver} --out {key.removesuffix('.pub')}"
-            raise RetinueError(f"Cannot read {key}: {error.strerror}. Make it with `{make}`.") from None
-        except ValueError as error:
-            raise RetinueError(f"This is not an OpenSSH Ed25519 public key: {error}.") from None
+        make = f"retinue keys new {approver} --out {key.removesuffix('.pub')}"
+        return read_public(key, self.folder, f" Make it with `{make}`.")
 
     def _import(self, reference: str) -> Tool[..., Any]:
         module_name, _, name = reference.partition(":")

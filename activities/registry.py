@@ -11,6 +11,8 @@ from ..core.privacy import Mask
 from ..core.protocol import CallJob, JudgeJob, KeepJob, Move, Note, PlanJob, Remains, StepJob
 from ..core.requests import Opened
 from ..core.transcript import Result
+from ..core.wire import Wire
+from .archive_schedule import scheduled_export
 from .call import call
 from .defining import define
 from .people import announce, judge
@@ -41,4 +43,5 @@ def activities(resources: Resources) -> list[Callable[..., Any]]:
         define(protocol.JUDGE, JudgeJob, partial(judge, resources)),
         define(protocol.ANNOUNCE, Opened, partial(announce, resources)),
         define(protocol.SALVAGE, Remains, remains),
+        define(protocol.EXPORT, Wire, partial(scheduled_export, resources)),
     ]

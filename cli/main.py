@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from . import audit, chat, check, requests, sessions, starting, workers
+from . import archive, audit, chat, check, codec, requests, sessions, starting, workers
 from .common import Options, command
 
 
@@ -21,6 +21,14 @@ def build() -> typer.Typer:
         *(sessions.sessions, sessions.status, sessions.cancel, sessions.resolve, audit.audit),
     ):
         app.command()(command(function))
+
+    for function in (codec.encryption_key, codec.codec):
+        app.command()(command(function, offline=True))
+
+    sealed = typer.Typer(help="Export to the sealed archive, and verify it.", no_args_is_help=True)
+    for function in (archive.export, archive.verify):
+        sealed.command()(command(function))
+    app.add_typer(sealed, name="archive")
 
     keys = typer.Typer(help="Make approvers' keys.", no_args_is_help=True)
     keys.command("new")(command(requests.new_key, offline=True))

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from .codec import codec_for_ui
 from .common import Options, say
 
 TaskQueues = Annotated[
@@ -45,6 +46,7 @@ async def worker(options: Options, task_queues: TaskQueues = None) -> None:
         if space.server:
             running.enter_context(embedded.standing_worker(queues))
             lines += [f"Temporal: {space.server.address}", f"Web UI:   {space.server.ui}"]
+            lines += await codec_for_ui(space.server, running)
         where = {"address": space.server.address, "ui": space.server.ui} if space.server else {}
         options.show({"task_queues": queues, **where}, "\n".join(lines))
         while not stop.is_set():

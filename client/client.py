@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import getpass
 import secrets
-from collections.abc import Collection, Generator, Sequence
+from collections.abc import AsyncGenerator, Collection, Generator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self, TypedDict, Unpack
 
@@ -16,11 +17,12 @@ from temporalio.client import WorkflowExecutionStatus, WorkflowFailureError, Wor
 from temporalio.common import RawValue
 from temporalio.service import RPCError, RPCStatusCode
 
+from ..activities.archive import Records
 from ..activities.encryption import require_encryption
 from ..activities.keyfiles import read_key
 from ..activities.payloads import pack
 from ..core import keys, limits, protocol
-from ..core.definitions import valid_name
+from ..core.definitions import Archive, valid_name
 from ..core.events import Event
 from ..core.inbox import OpenRequest
 from ..core.protocol import Message, Resolution
@@ -28,6 +30,7 @@ from ..core.requests import consents
 from ..core.schemas import explain
 from ..core.wire import Values
 from . import deciding, inbox, status, waiting
+from .archive_source import WithArchive
 from .audit import audit
 from .audit_sources import TemporalSource
 from .connection import Target, connect
@@ -36,6 +39,7 @@ from .errors import NotFound, NoWorker, Refused
 from .lookup import describe_session, found, is_served, memo_of
 from .sending import Address
 from .status import SessionInfo, SessionStatus
+from .streaming import Item, stream
 from .waiting import Turn
 
 CHECK_EVERY = 3
@@ -65,20 +69,45 @@ class Sent:
 class Client:
     """Sessions, requests and audits, over a Temporal client."""
 
-    def __init__(self, temporal: temporalio.client.Client, task_queue: str = protocol.DEFAULT_QUEUE) -> None:
+    def __init__(
+        self,
+        temporal: temporalio.client.Client,
+        task_queue: str = protocol.DEFAULT_QUEUE,
+        archive: Archive | None = None,
+    ) -> None:
+        """`archive` is where the audit looks for runs that Temporal has deleted, if not in the default place."""
         require_encryption(temporal)
         self.temporal, self.task_queue = temporal, task_queue
+        self.archive = Records.of(temporal, archive or Archive(), Path())
 
     @classmethod
     async def connect(
-        cls, address: str | None = None, *, task_queue: str = protocol.DEFAULT_QUEUE, **options: Any
+        cls,
+        address: str | None = None,
+        *,
+        task_queue: str = protocol.DEFAULT_QUEUE,
+        archive: Archive | None = None,
+        **options: Any,
     ) -> Self:
         """Uses Temporal's own variables and profiles. `options` go to Temporal's `Client.connect`."""
-        return cls(await connect(Target(address).load(), **options), task_queue)
+        return cls(await connect(Target(address).load(), **options), task_queue, archive)
 
     async def run(self, text: str, **options: Unpack[MessageOptions]) -> Turn:
         """Sends a message, and waits until its turn ends or waits for a person."""
+        return await self._run(*self._prepare(text, options))
+
+    def stream(
+        self, text: str, *, until_reply: bool = False, **options: Unpack[MessageOptions]
+    ) -> AsyncGenerator[Item]:
+        """As `run`, but yields the reply's text and the whole tree's steps as they come, and last the `Turn`.
+
+        With `until_reply`, it goes on after a `Turn` that waits for a person. Leaving early stops no work.
+        """
         address, message = self._prepare(text, options)
+        send = partial(self._run, address, message.replace(stream=True))
+        return stream(self.temporal, address.session, message.id, send, until_reply)
+
+    async def _run(self, address: Address, message: Message) -> Turn:
         update = asyncio.create_task(address.update(message))
         try:
             while not (await asyncio.wait([update], timeout=CHECK_EVERY))[0]:
@@ -177,7 +206,7 @@ class Client:
 
     async def audit(self, workflow_id: str, *, only: bool = False) -> list[Event]:
         """The whole tree that holds a session, agent or request. With `only`, that agent and its requests."""
-        return await audit(self.temporal, TemporalSource(self.temporal), workflow_id, only)
+        return await audit(self.temporal, WithArchive(TemporalSource(self.temporal), self.archive), workflow_id, only)
 
     async def sessions(self, *, limit: int | None = None, task_queues: Collection[str] = ()) -> list[SessionInfo]:
         return await status.sessions(self.temporal, limit, task_queues)

@@ -21,6 +21,7 @@ from temporalio.api.workflowservice.v1 import UpdateNamespaceRequest
 from temporalio.client import Client
 
 from ..activities.home import home
+from ..activities.payloads import KEYS
 from ..core.errors import RetinueError
 from ..core.wire import digest
 from . import keeper
@@ -42,6 +43,8 @@ SETTINGS = {
 class Server:
     port: int
     ui_port: int
+    codec_port: int = 0
+    """Where the Web UI expects the codec endpoint, if encryption is on."""
 
     @property
     def address(self) -> str:
@@ -70,6 +73,7 @@ async def embedded_server(folder: Path | None = None) -> AsyncGenerator[Server]:
 def command(binary: str, server: Server, database: Path) -> list[str]:
     """The dev server's command line."""
     ui = ["--ui-port", str(server.ui_port)] if server.ui_port else ["--headless"]
+    ui += ["--ui-codec-endpoint", f"http://127.0.0.1:{server.codec_port}"] if server.codec_port else []
     return [
         *(binary, "server", "start-dev", "--ip", "127.0.0.1", "--port", str(server.port), *ui),
         *("--db-filename", str(database), "--sqlite-pragma", "journal_mode=WAL", "--log-level", "error"),
@@ -157,7 +161,8 @@ async def _ensure(folder: Path) -> Server:
         if keeper.try_lock(alive, fcntl.LOCK_EX):
             binary = await temporal_binary()
             # The same ports as last time keep links to the Web UI working.
-            server = Server(free_port(server.port), free_port(server.ui_port))
+            codec_port = free_port(server.codec_port) if KEYS in os.environ else 0
+            server = Server(free_port(server.port), free_port(server.ui_port), codec_port)
             (draft := ports.with_suffix(".new")).write_text(json.dumps(vars(server)))
             draft.replace(ports)
             database = folder / "temporal.db"

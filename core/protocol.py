@@ -17,6 +17,7 @@ DEFAULT_QUEUE = "retinue"
 # Workflows.
 AGENT = "retinue.agent"
 REQUEST = "retinue.request"
+ARCHIVE = "retinue.archive"
 
 # Activities.
 PLAN = "retinue.plan"
@@ -27,6 +28,7 @@ NOTE = "retinue.note"
 JUDGE = "retinue.judge"
 ANNOUNCE = "retinue.announce"
 SALVAGE = "retinue.salvage"
+EXPORT = "retinue.export"
 
 # Signals. MESSAGE is an update too.
 MESSAGE = "retinue.message"

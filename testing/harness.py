@@ -8,6 +8,7 @@ from typing import Any
 
 import temporalio.client
 
+from ..activities.archive import Records
 from ..activities.encryption import with_encryption
 from ..activities.project import Project
 from ..client import Client, OpenRequest, Receipt
@@ -39,6 +40,7 @@ class Harness(Client):
         catalog = project.current()
         super().__init__(with_encryption(temporal), catalog.queue_of(catalog.entries[0]))
         self.project, self.model = project, model
+        self.archive = Records.of(self.temporal, catalog.definitions.archive, project.folder)
         self.worker_options: dict[str, Any] = {}
         self._workers = contextlib.AsyncExitStack()
 
@@ -74,11 +76,14 @@ async def harness(
     scripted: bool = True,
     **worker_options: Any,
 ) -> AsyncGenerator[Harness]:
-    """With `scripted=False`, agents use the planners that their definitions name."""
+    """With `scripted=False`, agents use the planners that their definitions name.
+
+    The archive is not scheduled unless you pass `archive=True`.
+    """
     with ScriptedModel() as model:
         queue = f"test-{secrets.token_hex(4)}"
         running = Harness(temporal, TestProject(agents, queue, stand_in=model.for_agent if scripted else None), model)
-        running.worker_options = worker_options
+        running.worker_options = {"archive": False, **worker_options}
         await running.start_worker()
         try:
             yield running
