@@ -180,11 +180,10 @@ async def _ensure(folder: Path) -> Server:
                     env=os.environ | {"TEMPORAL_VERSION_CHECK_DISABLED": "1"},
                 )
             threading.Thread(target=process.wait, daemon=True).start()
-    await _until_up(folder, server)
+    client = await _until_up(folder, server)
     if not ready.exists():
         config = NamespaceConfig()
         config.workflow_execution_retention_ttl.FromSeconds(RETENTION_DAYS * 86400)
-        client = await Client.connect(server.address)
         await client.workflow_service.update_namespace(
             UpdateNamespaceRequest(namespace="default", config=config), retry=True
         )
@@ -192,12 +191,15 @@ async def _ensure(folder: Path) -> Server:
     return server
 
 
-async def _until_up(folder: Path, server: Server) -> None:
+async def _until_up(folder: Path, server: Server) -> Client:
     deadline = time.monotonic() + START_TIMEOUT
     while _alive(folder) and time.monotonic() < deadline:
         with socket.socket() as probe:
-            if probe.connect_ex(("127.0.0.1", server.port)) == 0:
-                return
+            listening = probe.connect_ex(("127.0.0.1", server.port)) == 0
+        # It listens a moment before it takes calls.
+        with contextlib.suppress(RuntimeError):
+            if listening:
+                return await Client.connect(server.address)
         await asyncio.sleep(0.02)
     said = (folder / "server.log").read_text(errors="replace").strip()[-500:]
     raise RetinueError(f"The embedded Temporal server did not start. Its data is in {folder}. It said: {said}")
