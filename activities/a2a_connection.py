@@ -8,7 +8,7 @@ from functools import cache
 import httpx
 from a2a.client import A2ACardResolver, Client, ClientConfig, ClientFactory
 from a2a.utils.constants import TransportProtocol
-from a2a.utils.errors import ContentTypeNotSupportedError, MethodNotFoundError, VersionNotSupportedError
+from a2a.utils.errors import ContentTypeNotSupportedError, InternalError, MethodNotFoundError, VersionNotSupportedError
 
 from ..core import limits
 from ..core.errors import ToolError
@@ -62,7 +62,7 @@ def may_pass(error: Exception) -> bool:
     cause = error.__cause__
     if isinstance(cause, httpx.HTTPStatusError):
         return cause.response.is_server_error or cause.response.status_code == 429
-    return isinstance(cause, httpx.TransportError)
+    return isinstance(cause, httpx.TransportError) or isinstance(error, InternalError)
 
 
 def _origin(url: str) -> str:

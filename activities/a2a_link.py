@@ -3,10 +3,10 @@
 import asyncio
 import contextlib
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 from a2a.client import Client
-from a2a.helpers import get_data_parts, get_text_parts
+from a2a.helpers import get_text_parts
 from a2a.types import (
     CancelTaskRequest,
     GetTaskRequest,
@@ -29,9 +29,9 @@ from ..core.gate import Gate
 from ..core.privacy import Mask
 from ..core.requests import RemoteTask, Request
 from ..core.transcript import Result, Said
-from ..core.wire import Values, cut, digest
+from ..core.wire import cut, digest, size
 from .a2a_connection import connect, http_client, may_pass, token_in, turned_away
-from .a2a_parts import data_part, parts_text
+from .a2a_parts import data_in, data_part, parts_text
 from .defining import Pulse
 
 CANCEL_WITHIN = 3
@@ -165,12 +165,17 @@ class Exchange:
         return self._gate.ask("question", question=question, why=why, resume=self._task.replace(asks=asks))
 
     def _answer(self, parts: Sequence[Part]) -> Result:
-        prose = "\n\n".join(get_text_parts(parts))
-        text = prose if prose and self._link.reply == "direct" else parts_text(parts)
-        objects = [cast(Values, each) for each in get_data_parts(parts) if isinstance(each, dict)]
-        data = self._clean({name: value for each in objects for name, value in each.items()})
-        task_id = self._task.id if self._task else ""
-        return Result(call=self._call, text=self._clean(text) or "Done.", data=data or None, remote_task=task_id)
+        values = data_in(parts)
+        data = values[0] if len(values) == 1 else values or None
+        # A model is shown `data` beside the text. Long data goes in the text, which can be stored and paged.
+        short = size(data) <= limits.PREVIEW
+        text = (short and parts_text([each for each in parts if not each.HasField("data")])) or parts_text(parts)
+        return Result(
+            call=self._call,
+            text=self._clean(text) or "Done.",
+            data=self._clean(data) if short or self._gate.job.wants_data else None,
+            remote_task=self._task.id if self._task else "",
+        )
 
     async def _abandon(self, client: Client) -> None:
         """Asks the remote to stop. Whatever it answers, the outcome stays unknown."""

@@ -4,14 +4,14 @@ from typing import Annotated
 
 import typer
 
-from . import archive, audit, chat, check, codec, requests, sessions, starting, workers
+from . import archive, audit, chat, check, codec, requests, serve, sessions, starting, workers
 from .common import Options, command
 
 
 def build() -> typer.Typer:
     app = typer.Typer(name="retinue", no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback()(command(retinue))
-    for function in (starting.demo, workers.dev, workers.worker):
+    for function in (starting.demo, workers.dev, workers.worker, serve.serve):
         app.command()(command(function))
     for function in (starting.init, starting.schema, check.check):
         app.command()(command(function, offline=True))
@@ -33,6 +33,10 @@ def build() -> typer.Typer:
     keys = typer.Typer(help="Make approvers' keys.", no_args_is_help=True)
     keys.command("new")(command(requests.new_key, offline=True))
     app.add_typer(keys, name="keys")
+
+    tokens = typer.Typer(help="Make bearer tokens for `serve`.", no_args_is_help=True)
+    tokens.command("new")(command(serve.new_token, offline=True))
+    app.add_typer(tokens, name="tokens")
     return app
 
 
