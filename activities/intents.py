@@ -7,7 +7,8 @@ from ..core import phrasing
 from ..core.catalog import all_steps
 from ..core.extraction import READ, Reading, is_free, read_request
 from ..core.handover import TASK
-from ..core.phrasing import Mood, Piece, Wording
+from ..core.mood import Mood, Wording, mood
+from ..core.phrasing import Piece
 from ..core.slots import Slot, slots_of
 from ..core.spec import Offer
 from .planning import View
@@ -19,8 +20,8 @@ _PIECES = 40
 
 # Confidences. The router's own bar is 0.5.
 _LEAN = 0.3
-_CLEAR = 0.58
-_CLEAR_STATEMENT = 0.7
+_CLEAR = 0.62
+_CERTAIN = 0.74
 
 _NEAR = 0.7
 """The share of the best score from which wording may decide between two choices."""
@@ -51,9 +52,7 @@ class Reader:
         if self._view.root:
             return found if fitting else [whole]
         best = max(found or [whole], key=lambda each: each.route.confidence)
-        return fitting or [
-            replace(best, route=self._lean(message[best.piece.start : best.piece.end], best.route))
-        ]
+        return fitting or [replace(best, route=self._lean(message[best.piece.start : best.piece.end], best.route))]
 
     def route(self, text: str) -> Route:
         text = text[:READ]
@@ -77,7 +76,8 @@ class Reader:
         examples = examples_of(catalog, spec.agent, name)
         if len(spec.choices) == 1 and spec.agent in catalog.agents:
             examples += tuple(catalog.agents[spec.agent].examples)
-        return _wording(name, self._offers[name].description, examples)
+        inputs = " ".join(f"{each.key} {each.item.enum}" for each in self.slots(name))
+        return _wording(name, self._offers[name].description, examples, inputs)
 
     def read(self, text: str, name: str) -> Reading:
         return read_request(text, self.slots(name), self.wording(name), self.careful(name))
@@ -86,7 +86,7 @@ class Reader:
         """Only a write needs to be asked for in so many words. A connected agent judges that for itself."""
         if not self.writes(name) or name == self._view.spec.fallback:
             return "order"
-        return phrasing.mood(self.read(text, name).framing, self.wording(name))
+        return mood(self.read(text, name).framing, self.wording(name))
 
     def careful(self, name: str) -> bool:
         """Whether a wrong argument could reach a write."""
@@ -96,24 +96,18 @@ class Reader:
     def writes(self, name: str) -> bool:
         offer = self._offers[name]
         called = [self._offers[each] for each in _calls(offer) if each in self._offers]
-        return offer.effect != "read" or any(
-            each.kind == "agent" or self.writes(each.name) for each in called
-        )
+        return offer.effect != "read" or any(each.kind == "agent" or self.writes(each.name) for each in called)
 
     def _takes_text(self, name: str, frame: str) -> bool:
-        return any(map(is_free, self.slots(name))) and phrasing.mood(frame, self.wording(name)) == "order"
+        return any(map(is_free, self.slots(name))) and mood(frame, self.wording(name)) == "order"
 
     def _by_wording(self, text: str, route: Route) -> Route:
-        """ "Show record 4" is near in meaning to deleting it. The verb tells them apart."""
+        """Showing a record is near in meaning to deleting it. The verb tells them apart."""
         ranked = self._router.rank(text)[:3]
         near = [name for name, score in ranked if score >= _NEAR * ranked[0][1]]
         if self.mood(text, route.name or "") == "forbids":
             return replace(route, rival=None)
-        asked = [
-            name
-            for name in near
-            if phrasing.mood(self.read(text, name).framing, self.wording(name)) == "order"
-        ]
+        asked = [name for name in near if mood(self.read(text, name).framing, self.wording(name)) == "order"]
         return Route(asked[0], route.confidence) if len(asked) == 1 else route
 
     def _lean(self, text: str, route: Route) -> Route:
@@ -127,11 +121,21 @@ class Reader:
     def _split(self, message: str, pieces: list[Piece], whole: Route) -> list[Intent]:
         """Empty unless the message holds several requests. Other pieces stay with the request beside them."""
         found: list[Intent] = []
-        for piece in pieces:
+        for index, piece in enumerate(pieces):
             text = message[piece.start : piece.end]
             route = self.route(text)
             same_agent = found and route.name == found[-1].route.name and self._is_agent(route.name)
-            if not same_agent and self._stands_alone(text, piece, route):
+            if not same_agent and self._stands_alone(text, piece, route, whole):
+                if not found and piece.start:
+                    # "Also" says that what came before was a request too, however it was put.
+                    lead = Piece(0, pieces[index - 1].end)
+                    led = self.route(message[: lead.end])
+                    if (
+                        piece.marked
+                        and led.name not in (None, route.name)
+                        and not phrasing.is_condition(message[: lead.end])
+                    ):
+                        found.append(Intent(lead, led))
                 found.append(Intent(piece if found else replace(piece, start=0), route))
             elif found:
                 found[-1] = replace(found[-1], piece=replace(found[-1].piece, end=piece.end))
@@ -143,24 +147,27 @@ class Reader:
     def _is_agent(self, name: str | None) -> bool:
         return name is not None and self._offers[name].kind == "agent"
 
-    def _stands_alone(self, text: str, piece: Piece, route: Route) -> bool:
-        if piece.in_text and route.confidence < _CLEAR_STATEMENT:
+    def _stands_alone(self, text: str, piece: Piece, route: Route, whole: Route) -> bool:
+        """The less a piece looks like a request of its own, the better it must fit."""
+        opens, frame = piece.sentence or bool(piece.joined_by), phrasing.frame(text)
+        if set(phrasing.words(text)) <= phrasing.VAGUE or (piece.in_text and route.confidence < _CERTAIN):
             return False
         if route.name is None:
-            opens = (piece.sentence or bool(piece.joined_by)) and phrasing.is_request(text)
-            return opens and not phrasing.leans(text) and not phrasing.qualifies(phrasing.frame(text))
-        reading = self.read(text, route.name)
-        wording = self.wording(route.name)
-        request = phrasing.is_request(text, wording.verbs)
-        if not request and phrasing.qualifies(text):
+            return opens and phrasing.is_request(text) and not (phrasing.leans(text) or phrasing.qualifies(frame))
+        request = phrasing.is_request(text, self.wording(route.name).verbs)
+        if not request and phrasing.qualifies(" ".join(text.split()[:3])):
             return False
+        reading = self.read(text, route.name)
         if reading.values or reading.several:
             return request or (not self.writes(route.name) and route.confidence >= _CLEAR)
-        if phrasing.leans(text) and not piece.marked:
-            return route.confidence >= _CLEAR_STATEMENT
-        if request:
-            return piece.marked or route.confidence >= _CLEAR
-        return route.confidence >= (_CLEAR if piece.marked else _CLEAR_STATEMENT)
+        if piece.marked and (request or piece.sentence or route.confidence >= _CERTAIN):
+            return True
+        if request and route.name == whole.name:
+            return True
+        if not request or not opens or phrasing.leans(text):
+            return (request or opens) and text.strip().count(" ") > 0 and route.confidence >= _CERTAIN
+        # Two requests blur each other, so each fits better alone. A mere detail of one request fits worse.
+        return route.confidence >= min(max(_CLEAR, whole.confidence), _CERTAIN)
 
 
 def _calls(offer: Offer) -> list[str]:

@@ -13,6 +13,7 @@ from ..core.catalog import LOCAL, Catalog
 from ..core.errors import RetinueError
 from ..core.extraction import Reading, is_free, is_summary, names_in, read_answer
 from ..core.handover import TASK
+from ..core.mood import mood
 from ..core.privacy import MASK
 from ..core.protocol import Planned
 from ..core.slots import Slot, nested
@@ -87,15 +88,11 @@ class _Step:
         self.todo: list[Task] = []
         self.notes: list[str] = []
         public = view.mask.public(view.transcript.variables)
-        self.variables = {
-            k: v for k, v in public.items() if k not in self.spec.private and MASK not in str(v)
-        }
+        self.variables = {k: v for k, v in public.items() if k not in self.spec.private and MASK not in str(v)}
 
     def plan(self) -> Plan:
         entries = self.view.transcript.entries
-        start, message = max(
-            (i, e.text) for i, e in enumerate(entries) if isinstance(e, Said) and e.role == "user"
-        )
+        start, message = max((i, e.text) for i, e in enumerate(entries) if isinstance(e, Said) and e.role == "user")
         plans = [each for each in entries[start:] if isinstance(each, Plan)]
         results = {each.call: each for each in entries[start:] if isinstance(each, Result)}
         done = [(call, results[call.id]) for plan in plans for call in plan.calls if call.id in results]
@@ -105,13 +102,14 @@ class _Step:
             self._resume([(call, result) for call, result in done if call in plans[-1].calls])
         else:
             self.todo = self._tasks(message)
+        done = [(call, result) for call, result in done if call.name != ASK]
         if calls := self._calls():
             agenda = Agenda(by="local", todo=self.todo, notes=self.notes)
-            opaque = (
-                agenda.model_dump(mode="json", exclude_defaults=True) if self.todo or self.notes else None
-            )
+            # With no agenda, these calls' results are the whole answer, and may be passed on directly.
+            more = self.todo or self.notes or done
+            opaque = agenda.model_dump(mode="json", exclude_defaults=True) if more else None
             return Plan(calls=[self.view.call(i, *call) for i, call in enumerate(calls)], opaque=opaque)
-        return self._reply([(call, result) for call, result in done if call.name != ASK])
+        return self._reply(done)
 
     def _tasks(self, message: str) -> list[Task]:
         tasks: list[Task] = []
@@ -163,7 +161,7 @@ class _Step:
             if value is not None and not (is_free(slot) and self._moves_on(task, answer)):
                 return [settled.replace(answers=task.answers | {slot.key: value})]
             value = self.reader.read(answer, task.name).values.get(slot.key)
-            restated = phrasing.mood(answer, self.reader.wording(task.name)) == "order"
+            restated = mood(answer, self.reader.wording(task.name)) == "order"
             if value is not None and restated:
                 return [settled.replace(answers=task.answers | {slot.key: value})]
         if self._moves_on(task, answer):
@@ -188,9 +186,9 @@ class _Step:
             task = self.todo[0]
             if calls and (task.follows or (task.name != calls[-1][0] and self._leaves_a_mark(calls[-1][0]))):
                 break
-            mood = "order" if task.rival or not task.confirm else self.reader.mood(task.text, task.name)
-            if mood in ("forbids", "asks"):
-                self.notes.append(answers.not_ordered(self.spec.by_name[task.name], mood == "asks"))
+            put = "order" if task.rival or not task.confirm else self.reader.mood(task.text, task.name)
+            if put in ("forbids", "asks"):
+                self.notes.append(answers.not_ordered(self.spec.by_name[task.name], put == "asks"))
                 del self.todo[0]
                 continue
             ready = self._prepare(task)
@@ -242,9 +240,7 @@ class _Step:
         """Each slot's key and value. None stands for one that must be asked for."""
         careful, stray = self.reader.careful(task.name), self.reader.wording(task.name).stray(reading.rest)
         names = names_in(reading.rest)
-        unread = [
-            each for each in slots if each.required and is_free(each) and each.key not in reading.values
-        ]
+        unread = [each for each in slots if each.required and is_free(each) and each.key not in reading.values]
         for slot in slots:
             said, kept = reading.values.get(slot.key), self._variable(slot)
             named = names if slot in unread and not is_summary(slot) else []
@@ -286,9 +282,7 @@ class _Step:
         if not self.spec.outputs or any(call.name == FINISH for call, _ in done):
             return Plan(text=text)
         outputs = answers.outputs(self.spec.outputs, self.variables, [result for _, result in done])
-        if missing := [
-            name for name, each in self.spec.outputs.items() if each.needed and name not in outputs
-        ]:
+        if missing := [name for name, each in self.spec.outputs.items() if each.needed and name not in outputs]:
             return Plan(text=f"{text}\nI cannot give a value for {', '.join(missing)}.")
         return Plan(calls=[self.view.call(0, FINISH, {"findings": text} | outputs)])
 

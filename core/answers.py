@@ -7,7 +7,8 @@ from typing import Any
 from pydantic_core import from_json
 
 from .extraction import read_request
-from .phrasing import FILLER, NEGATION, Wording, stems, words
+from .mood import Wording
+from .phrasing import FILLER, NEGATION, stems, words
 from .schemas import Value
 from .slots import Slot
 from .spec import Offer, Spec

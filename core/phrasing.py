@@ -1,4 +1,4 @@
-"""How a message is put: where its requests begin, and whether it really asks for something to be done.
+"""How a message is put: its words, its questions, and where each request in it begins.
 
 The word lists are English. Wording that they do not cover leads to a question, and never to a write.
 """
@@ -6,8 +6,8 @@ The word lists are English. Wording that they do not cover leads to a question, 
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import islice
-from typing import Literal
 
 
 def _set(text: str) -> frozenset[str]:
@@ -20,6 +20,7 @@ def words(text: str) -> list[str]:
     return re.findall(r"[^\W_]+(?:'[^\W_]+)?", spaced.casefold())
 
 
+@lru_cache(maxsize=20_000)
 def stem(word: str) -> str:
     """The word without a plural's or a possessive's ending."""
     return re.sub(r"'s$|(?<=\w\w[^sui])s$|(?<=^id)s$", "", word)
@@ -41,11 +42,12 @@ NEGATION = re.compile(rf"\b{_NOT}\b", re.I)
 HEDGE = re.compile(
     r"\b(?:if|unless|whether|when|whenever|once|until|after|before|except|but|instead|rather|or|maybe|perhaps"
     r"|might|later|tomorrow|tonight|next|only|provided|assuming|suppose|pretend|imagine|said|says|wait|hold"
-    r"|(?:mon|tues|wednes|thurs|fri|satur|sun)day|all|every|everything)\b",
+    r"|(?:mon|tues|wednes|thurs|fri|satur|sun)day|all|every|everything"
+    r"|in \w+ (?:minute|hour|day|week|month|year)s?)\b",
     re.I,
 )
 _TAKEN_BACK = r"(?:never ?mind|forget (?:it|that|about it)|(?:cancel|scratch|ignore) that|just kidding)"
-_FORBIDS = re.compile(
+FORBIDS = re.compile(
     rf"\b{_TAKEN_BACK}\b|(?:^|[,.;!?]\s*)(?:(?:actually|wait|oh|no|please)\W+)*(?:no|stop|don['’]?t|do not)\W*$",
     re.I,
 )
@@ -63,19 +65,16 @@ _POLITE = re.compile(
     r"|permanently|quickly|let's|help me(?: to)?|go ahead and|(?:can|could|would|will) you|after that|afterwards"
     r"|(?:i|we)(?:'d| would)? (?:want|need|like|have)(?: you)? to)(?: |$))*"
 )
-_WANTS = re.compile(r"(?:i|we)(?:'d| would)? (?:want|need|like) ")
-_ASKS = _set(
+WANTS = re.compile(r"(?:i|we)(?:'d| would)? (?:want|need|like) ")
+ASKS = _set(
     "what what's who who's whom whose when where where's why how how's which is are was were am did does has "
     "have had can could should shall would will may isn't wasn't didn't hasn't"
-)
-_ASKS_HOW = re.compile(
-    r"(?:how (?:do|can|to|would|should)|(?:can|could|may|should|shall) (?:i|we)|is it poss)"
 )
 READING = _set(
     "get show list find look lookup search check read view see tell fetch display give query count calculate "
     "compute describe explain quote translate convert summarise summarize"
 )
-_SAME_ACTION = [
+SAME_ACTION = [
     _set("delete remove erase wipe purge drop destroy"),
     _set("open create add file raise make log submit start register"),
     _set("update change set edit modify"),
@@ -86,10 +85,15 @@ _SAME_ACTION = [
     _set("pay transfer"),
     READING,
 ]
-_VERBS = frozenset[str]().union(*_SAME_ACTION, ["cancel", "close", "reset", "refund", "play", "turn"])
+VERBS = frozenset[str]().union(*SAME_ACTION, ["cancel", "close", "reset", "refund", "play", "turn"])
 _POINTS = _set("it its it's them they their these those one ones there")
-_VAGUE = (
-    FILLER | _ASKS | READING | _set("do help assist any more provide guide suggest recommend advice know")
+VAGUE = (
+    FILLER
+    | ASKS
+    | READING
+    | _set(
+        "do help assist any more provide guide suggest recommend advice know suggestions recommendations ideas tips options"
+    )
 )
 
 OTHER = re.compile(r"\b(?:another|other|different|new|previous|next)\b", re.I)
@@ -100,9 +104,7 @@ _BREAK = re.compile(
     rf"(?:(?P<stop>(?<=[.?!;])\s+|(?<=\S)[ \t]*\n\s*)|,\s+|(?<=\S)\s+(?={_JOIN}))(?P<join>(?:{_JOIN},?\s+)*)",
     re.I,
 )
-_CONDITION = re.compile(
-    r"\b(?:if|unless|whether|provided|suppose|said|says)\b|^\W*(?:when|once)\b[^?]*,", re.I
-)
+_CONDITION = re.compile(r"\b(?:if|unless|whether|provided|suppose|said|says)\b|^\W*(?:when|once)\b[^?]*,", re.I)
 
 
 def blank(text: str, spans: Iterable[tuple[int, int]], filler: str = " ") -> str:
@@ -116,21 +118,19 @@ def blank(text: str, spans: Iterable[tuple[int, int]], filler: str = " ") -> str
 def is_question(text: str) -> bool:
     """Whether it asks to be told something. "Can you delete it?" does not."""
     spoken = " ".join(words(text))
-    rest = _after_politeness(spoken)
+    rest = after_politeness(spoken)
     first = rest.partition(" ")[0]
-    if first in _ASKS or re.match(r"do (?:i|you|we|they)\b", rest):
+    if first in ASKS or re.match(r"do (?:i|you|we|they)\b", rest):
         return True
-    return text.rstrip().endswith("?") and not re.search(
-        r"\b(?:(?:can|could|would|will) you|please)\b", spoken
-    )
+    return text.rstrip().endswith("?") and not re.search(r"\b(?:(?:can|could|would|will) you|please)\b", spoken)
 
 
 def is_request(text: str, verbs: Collection[str] = ()) -> bool:
     """Whether it starts as a question, an order or a ban does. `verbs` adds to the common ones."""
     for part in frame(text).split(", ")[:3]:
-        rest = _after_politeness(" ".join(words(part)))
+        rest = after_politeness(" ".join(words(part)))
         first = rest.partition(" ")[0]
-        if first in _ASKS | _VERBS | {"do", "don't", "never"} or first in verbs or _WANTS.match(rest):
+        if first in ASKS | VERBS | {"do", "don't", "never"} or first in verbs or WANTS.match(rest):
             return True
     return False
 
@@ -138,12 +138,16 @@ def is_request(text: str, verbs: Collection[str] = ()) -> bool:
 def leans(text: str) -> bool:
     """Whether it needs the rest of the message to mean anything, as "Can you help me with that?" does."""
     said = words(frame(text))
-    return bool(_POINTS.intersection(said) or set(said[-1:]) & {"this", "that"} or set(said) <= _VAGUE)
+    return bool(_POINTS.intersection(said) or set(said[-1:]) & {"this", "that", "some"} or set(said) <= VAGUE)
 
 
 def qualifies(text: str) -> bool:
     """Whether it may limit or take back the request beside it, as "Only if she agrees" does."""
-    return bool(HEDGE.search(text) or NEGATION.search(text) or _FORBIDS.search(text))
+    return bool(HEDGE.search(text) or NEGATION.search(text) or FORBIDS.search(text))
+
+
+def is_condition(text: str) -> bool:
+    return bool(_CONDITION.search(text))
 
 
 def frame(text: str) -> str:
@@ -214,9 +218,7 @@ def pieces(message: str, most: int) -> list[Piece]:
             continue
         following = Piece(gap.end(), len(text), sentence, join)
         if (current.in_text or COLON.search(before + " ")) and not (sentence and following.marked):
-            if not (
-                sentence and re.match(r"[^.!\n]*\?", text[gap.end() :]) and is_question(text[gap.end() :])
-            ):
+            if not (sentence and re.match(r"[^.!\n]*\?", text[gap.end() :]) and is_question(text[gap.end() :])):
                 continue
             following = replace(following, in_text=True)
         found.append(replace(current, end=gap.start()))
@@ -224,104 +226,5 @@ def pieces(message: str, most: int) -> list[Piece]:
     return [*found, current]
 
 
-@dataclass(frozen=True)
-class Wording:
-    """The words in which one choice is described and asked for."""
-
-    verbs: frozenset[str]
-    known: frozenset[str]
-    """Stems."""
-    examples: frozenset[tuple[str, ...]] = frozenset()
-    answers: bool = False
-    """Questions are a proper way to ask for it."""
-
-    @classmethod
-    def of(cls, name: str, description: str, examples: Iterable[str] = ()) -> "Wording":
-        examples = list(examples)
-        own = [name.rpartition("/")[2], description]
-        openings = (stems(_after_politeness(" ".join(words(text))))[:1] for text in [*own, *examples])
-        verbs = {word for first in openings for word in first} - FILLER - _ASKS
-        verbs |= _VERBS.intersection(words(own[0])[-1:]) if verbs.isdisjoint(_VERBS) else set()
-        verbs = {verb for verb in verbs if not NEGATION.match(verb)}
-        reads = not READING.isdisjoint(word for text in own for word in stems(text)[:1])
-        verbs = verbs.union(
-            *(group for group in _SAME_ACTION if group & verbs and (reads or group != READING))
-        )
-        known = verbs.union(*map(stems, [*own, *examples]))
-        shapes = frozenset(map(_shape, examples))
-        return cls(frozenset(verbs), frozenset(known), shapes, reads)
-
-    def stray(self, text: str) -> list[str]:
-        """The words of the text that mean something, and are not this choice's."""
-        return [word for word in words(text) if word not in FILLER and stem(word) not in self.known]
-
-
-Mood = Literal["order", "forbids", "asks", "unsure"]
-
-
-def mood(text: str, wording: Wording) -> Mood:
-    """Whether the text tells a choice to act. Blank out its free-text arguments first."""
-    if _shape(text) in wording.examples:
-        return "order"
-    text = re.sub(r"\bget rid of\b", "remove", text, flags=re.I)
-    parts = [part for part in re.split(r"(?<=[,.;!?])\s+|\n|\s+(?:and|so|-)\s+", text) if words(part)]
-    acting = [part for part in parts if any(_is_form(word, wording.verbs) for word in words(part))]
-    if _FORBIDS.search(text) or any(_negates(part, wording.verbs) for part in acting):
-        return "forbids"
-    ordered = [part for part in acting if _orders(part, wording.verbs)]
-    questions = [part for part in parts if is_question(part)]
-    if questions and not ordered and not wording.answers:
-        return "unsure" if any(_ASKS_HOW.match(" ".join(words(part))) for part in questions) else "asks"
-    if questions and wording.answers:
-        return "order"
-    doubtful = (
-        questions
-        or any(stem(hedge.casefold()) not in wording.known for hedge in HEDGE.findall(text))
-        or any(NEGATION.search(part) for part in parts[parts.index(ordered[0]) if ordered else 0 :])
-        or any(
-            re.match(r"(?:don't|do not|never) ", _after_politeness(" ".join(words(part)))) for part in parts
-        )
-        or any(_other_object(part, wording) for part in ordered)
-    )
-    return "order" if ordered and not doubtful else "unsure"
-
-
-def _shape(text: str) -> tuple[str, ...]:
-    return tuple("0" if word.isdigit() else word for word in words(text))
-
-
-def _after_politeness(spoken: str) -> str:
+def after_politeness(spoken: str) -> str:
     return _POLITE.sub("", spoken, count=1)
-
-
-def _is_form(word: str, verbs: Collection[str]) -> bool:
-    """Whether the word is one of the verbs in any regular form."""
-    root = re.sub(r"(?:ed|ing|ion|s)$", "", word)
-    return any(each in verbs for each in (word, root, root + "e", root[:-1]))
-
-
-def _orders(part: str, verbs: Collection[str]) -> bool:
-    rest = _after_politeness(" ".join(words(part)))
-    if is_question(part) or not rest:
-        return False
-    last = rest.rpartition(" ")[2]
-    wanted_done = bool(_WANTS.match(rest)) and last.endswith("ed") and _is_form(last, verbs)
-    first = rest.partition(" ")[0]
-    # The first word of a name or an example need not be a verb: "Record 42 was deleted" is no order.
-    states = first not in _VERBS and re.search(r"\b(?:is|are|was|were|has|have|had|got)\b", rest)
-    return (first in verbs and not states) or wanted_done
-
-
-def _negates(part: str, verbs: Collection[str]) -> bool:
-    """Whether it says not to. "I can't reset it" is a complaint, and no ban."""
-    said = words(part)
-    before = said[: next(index for index, word in enumerate(said) if _is_form(word, verbs))]
-    complaints = {"can't", "cannot", "couldn't", "doesn't", "didn't", "wasn't", "isn't", "hasn't"}
-    return any(NEGATION.fullmatch(word) and word not in complaints for word in before)
-
-
-def _other_object(part: str, wording: Wording) -> bool:
-    """Whether it acts on something else, as "delete the note on record 4" does to `delete_record`."""
-    rest = _after_politeness(" ".join(words(part))).partition(" ")[2]
-    thing, *place = re.split(r" (?:on|of|from|in|for|to) ", rest, maxsplit=1)
-    return bool(place and wording.stray(thing) and not wording.known.intersection(set(stems(thing)) - FILLER))

@@ -10,7 +10,8 @@ from .phrasing import stems, words
 from .schemas import conform
 from .wire import Values, as_text
 
-_DEPTH = 8
+_DEPTH = 4
+"""How many references are followed, one inside another."""
 _IDENTIFYING = {"id", "number", "no", "nr", "code", "key"}
 _FORMS = {"email": "an email address", "date": "a date, as YYYY-MM-DD", "uri": "a URL", "uuid": "a UUID"}
 _TYPES = {"integer": "a whole number", "number": "a number", "boolean": "yes or no", "object": "JSON"}
@@ -84,7 +85,7 @@ class Slot:
 
 
 def slots_of(parameters: Values) -> list[Slot]:
-    return list(_members(_plain(parameters, parameters, _DEPTH), ()))
+    return list(_members(_plain(parameters, parameters, ("#",)), ()))
 
 
 def nested(values: Mapping[str, Any], slots: list[Slot]) -> Values:
@@ -107,19 +108,20 @@ def _members(schema: Values, path: tuple[str, ...]) -> Iterator[Slot]:
             yield Slot((*path, name), member, required)
 
 
-def _plain(given: Any, root: Values, depth: int) -> Values:
+def _plain(given: Any, root: Values, seen: tuple[str, ...]) -> Values:
     """The schema with one type and no reference. The tool still checks arguments against the original."""
-    if not isinstance(given, dict) or not depth:
+    if not isinstance(given, dict):
         return {}
     schema: Values = dict(given)  # pyright: ignore[reportUnknownArgumentType]
-    if reference := schema.pop("$ref", None):
+    if (reference := schema.pop("$ref", "#")) not in seen and len(seen) <= _DEPTH:
+        seen = (*seen, reference)
         target: Any = root
         for part in reference.split("/")[1:]:
             target = target.get(part) if isinstance(target, dict) else None  # pyright: ignore[reportUnknownMemberType, reportUnknownVariableType]
-        schema = _plain(target, root, depth - 1) | schema
+        schema = _plain(target, root, seen) | schema
     for part in schema.pop("allOf", []):
-        schema = _plain(part, root, depth - 1) | schema
-    options = [_plain(each, root, depth - 1) for each in schema.pop("anyOf", []) + schema.pop("oneOf", [])]
+        schema = _plain(part, root, seen) | schema
+    options = [_plain(each, root, seen) for each in schema.pop("anyOf", []) + schema.pop("oneOf", [])]
     if options := [each for each in options if each.get("type") != "null"]:
         listed = {"enum": [value for each in options for value in each.get("enum", [])]}
         schema = (listed if all("enum" in each for each in options) else options[0]) | schema
@@ -128,8 +130,8 @@ def _plain(given: Any, root: Values, depth: int) -> Values:
     if isinstance(schema.get("type"), list):
         schema["type"] = next((kind for kind in schema["type"] if kind != "null"), "string")
     if "items" in given:
-        schema["items"] = _plain(given["items"], root, depth - 1)
+        schema["items"] = _plain(given["items"], root, seen)
     if "properties" in given:
         members: Values = schema["properties"]
-        schema["properties"] = {name: _plain(each, root, depth - 1) for name, each in members.items()}
+        schema["properties"] = {name: _plain(each, root, seen) for name, each in members.items()}
     return schema

@@ -136,9 +136,7 @@ class _Run:
             self.text, self.stored = last.text, last.stored
             if step.call is not None:
                 self.calls += 1
-                self.recent = [*self.recent, f"{step.call} ({cut(self._mask().text(last.text), 80)})"][
-                    -_RECENT:
-                ]
+                self.recent = [*self.recent, f"{step.call} ({cut(self._mask().text(last.text), 80)})"][-_RECENT:]
             if step.into and last.stored and last.data is None:
                 raise ToolError(f"The result is too long to keep in {step.into}. Return less.")
         if step.into:
@@ -151,6 +149,7 @@ class _Run:
         if op.kind == "skip":
             following = op.jump
         elif op.kind == "again":
+            self._values()  # Works out the lists that the cursor left out.
             loop = self.loops.pop()
             if loop.items[1:] if loop.items else loop.index + 1 < len(self.lists[op.jump - 1]):
                 self.loops.append(_Loop(index=loop.index + 1, items=loop.items and loop.items[1:]))
@@ -246,9 +245,7 @@ class _Run:
 
     def _call(self, name: str, arguments: Values) -> Move:
         ahead = self.ops[min([self.at, *(start + 1 for start in self._enclosing())]) :]
-        read = set[str]().union(
-            *(_reads(op.step) for op in ahead[not self.loops and name != ASK :] if op.kind == "do")
-        )
+        read = set[str]().union(*(_reads(op.step) for op in ahead[not self.loops and name != ASK :] if op.kind == "do"))
         # A private local is kept even where no step reads it, so that its value stays masked.
         needed = read | self.private | self.job.topic.outputs.keys()
         cursor = _Cursor(
@@ -270,9 +267,7 @@ class _Run:
     def _finish(self) -> Move:
         wanted, values = self.job.topic.outputs, self._values()
         try:
-            outputs = conform(
-                {name: values[name] for name in wanted if name in values}, object_schema(wanted)
-            )
+            outputs = conform({name: values[name] for name in wanted if name in values}, object_schema(wanted))
         except ToolError as error:
             raise ToolError(f"Its outputs are not valid: {error}.") from None
         _bounded("Its outputs", outputs)
