@@ -24,8 +24,9 @@ TRANSCRIPT = 640 * KB
 UNKNOWN_CALLS = 128 * KB
 """With more than this unresolved, a session takes no new turn."""
 BYTES_PER_TASK = 1536 * KB
-HISTORY_EVENTS = 40_000
-HISTORY_BYTES = 40 * KB * KB
+HISTORY_EVENTS = 30_000
+HISTORY_BYTES = 24 * KB * KB
+"""No new work starts beyond this, which leaves room for the results of what is running."""
 
 SIGNAL = 16 * KB
 SIGNALS_PER_REQUEST = 1000

@@ -15,7 +15,7 @@ from ..core.transcript import Call, Result, Status, merged
 from ..core.wire import Values, cut
 from . import children
 from .encrypted import lacked_key
-from .jobs import cause
+from .jobs import cause, history_spent
 from .state import Step
 from .tree import Branch
 

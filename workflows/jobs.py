@@ -77,6 +77,13 @@ class Jobs:
         await self.inline(protocol.NOTE, note, summary)
 
 
+def history_spent() -> str | None:
+    """Names Temporal's history as what has run out, if this run is near its limits."""
+    info = workflow.info()
+    events, size = info.get_current_history_length(), info.get_current_history_size()
+    return "history that Temporal allows" if events > limits.HISTORY_EVENTS or size > limits.HISTORY_BYTES else None
+
+
 def cause(error: BaseException) -> str:
     """What went wrong, without Temporal's wrapping. Raises MissingKey if the message is still encrypted."""
     wrapped = error.__cause__ if isinstance(error, ActivityError | ChildWorkflowError) and error.__cause__ else error

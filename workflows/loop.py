@@ -18,7 +18,7 @@ from ..core.transcript import Call, Citation, Result, Said, Status, merged
 from ..core.wire import Values, cut, size
 from .calls import run_call
 from .encrypted import with_key
-from .jobs import cause
+from .jobs import cause, history_spent
 from .state import Agent, Step
 
 PLAN_ATTEMPTS = 5
@@ -159,12 +159,7 @@ class Turn:
         return self._end(stop, STOPPED[stop]) if stop else None
 
     def _spent(self, allowance: Allowance | None) -> Report | None:
-        info = workflow.info()
-        over = allowance and allowance.spent(self._usage)
-        if info.get_current_history_length() > limits.HISTORY_EVENTS or (
-            info.get_current_history_size() > limits.HISTORY_BYTES
-        ):
-            over = "history that Temporal allows"
+        over = history_spent() or (allowance and allowance.spent(self._usage))
         return self._end("over_budget", out_of(over)) if over else None
 
     def _end(self, status: Status, why: str) -> Report:
