@@ -128,7 +128,7 @@ def _words(event: Event) -> tuple[str, str, Tone]:
             found = f"{name(event.caller)} {'took' if event.done else 'did not take'} effect"
             return "resolved", _listed(f"by {name(event.by)}: {found}", event.note and quoted(event.note)), "plain"
         case events.Interrupted():
-            return event.how, f"asked of Temporal{event.why and f': {quoted(event.why)}'}", "bad"
+            return event.how, _listed("requested", event.why and quoted(event.why)), "bad"
         case events.Ended():
             done = event.how == "completed"
             return "closed" if done else event.how, event.why and quoted(event.why), "quiet" if done else "bad"
@@ -168,6 +168,7 @@ class _Builder:
         """Each workflow's own node."""
         self._turns: dict[str, Node] = {}
         self._calls: dict[str, Node] = {}
+        self._before_reset: set[str] = set()
         self._messages: dict[tuple[str, str], events.Message] = {}
         self._taken = {(each.workflow_id, each.message) for each in listed if isinstance(each, events.Turn)}
         self._answers = {each.message for each in listed if isinstance(each, events.Answer)}
@@ -208,21 +209,24 @@ class _Builder:
             case events.Plan() if event.attempts < 2 and event.used:
                 place.events.append(event)
             case events.Call():
-                (self._calls.get(f"{own}#{event.within}") or place).add(node)
+                (self._call(f"{own}#{event.within}") or place).add(node)
+                self._before_reset.discard(f"{own}#{event.call}")
                 self._calls[f"{own}#{event.call}"] = self.unfinished[event.run_id, event.call] = node
                 if event.choice == "agent":
                     node.add(Node("why", _listed(*map(quoted, filter(None, [event.reason, event.description])))))
             case events.Result():
-                self._result(event, node, self._calls.get(f"{own}#{event.call}") or place)
+                self._result(event, node, self._call(f"{own}#{event.call}") or place)
             case events.Reply():
                 place.add(node)
                 self._turns.pop(own, None)
             case events.Settled() if event.by and event.ending in ("approved", "rejected", "answered"):
                 place.events.append(event)
-            case events.Ended() | events.Interrupted() if home and own in self._turns:
+            case events.Interrupted(how="reset"):
+                self._turns[own] = (home or place).add(node)
+                self._before_reset |= {key for key in self._calls if key.startswith(f"{own}#")}
+            case events.Ended():
                 place.add(node)
-                if isinstance(event, events.Ended):
-                    del self._turns[own]
+                self._turns.pop(own, None)
             case _:
                 place.add(node)
 
@@ -234,8 +238,15 @@ class _Builder:
         else:
             call.add(node)
 
+    def _call(self, key: str) -> Node | None:
+        """A call that was chosen before a reset and goes on after it gets a second line, below the reset."""
+        if key in self._before_reset and (turn := self._turns.get(key.rpartition("#")[0])):
+            self._before_reset.remove(key)
+            self._calls[key] = turn.add(Node(self._calls[key].label, self._calls[key].text))
+        return self._calls.get(key)
+
     def _above(self, event: Event) -> Node:
         """Where a workflow's first event belongs."""
         parent = event.parent_id or ""
-        call = None if parent in self._foreign else self._calls.get(getattr(event, "caller", ""))
+        call = None if parent in self._foreign else self._call(getattr(event, "caller", ""))
         return call or self._turns.get(parent) or self._homes.get(parent) or self.top
