@@ -39,7 +39,10 @@ def classify(name: str, error: Exception, key: str) -> ApplicationError:
         # The SDKs call a refused connection, or a bad certificate, a timeout.
         error = ConnectionError(_first_cause(error))
     said = f"HTTP {status}: {getattr(error, 'body', None) or error}" if status else str(error) or type(error).__name__
-    said = cut(said.replace(key, "[key]") if key else said, 2000)
+    if key:
+        # A stand-in such as "x" must not eat into the words around it.
+        said = re.sub(re.escape(key) if len(key) >= 8 else rf"\b{re.escape(key)}\b", "[key]", said)
+    said = cut(said, 2000)
     final = exceptions.UserError | exceptions.ModelRequestRejectedError | exceptions.ModelQuotaExceededError
     if isinstance(error, final) or (300 <= status < 500 and status not in (408, 409, 425, 429)):
         overflow = isinstance(error, exceptions.ModelContextWindowExceededError)

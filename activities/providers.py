@@ -84,6 +84,8 @@ class Endpoint:
             raise faults.refusal(name, f"Set {key_env} in the worker's environment.")
         if kind == name or not name.partition(":")[2]:
             raise faults.refusal(name, "Write it as provider:name, such as openai-chat:NAME or anthropic:NAME.")
+        if base_url and not base_url.lower().startswith(("http://", "https://")):
+            raise faults.refusal(name, "Its base_url must start with http:// or https://.")
         try:
             self._model = infer_model(name, lambda kind: shared.provider(kind, base_url, key))
         except Exception as error:
@@ -115,8 +117,10 @@ class Endpoint:
         self._transform = shortcuts.transform_tools_once(self._model)
         if kind == "openai-chat":
             shortcuts.splice_messages(client)
+        elif kind == "anthropic":
+            _ = client.beta.messages  # Its first use imports much, which must not happen on the event loop.
         else:
-            shortcuts.skip_type_walk(client.beta.messages if kind == "anthropic" else client.responses)
+            shortcuts.skip_type_walk(client.responses)
 
     async def ask(self, model: Model, prompt: Prompt) -> Planned:
         """One request, never retried. Raises ApplicationError."""

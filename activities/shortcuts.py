@@ -26,11 +26,11 @@ def transform_tools_once(model: Model[Any]) -> Callable[[ToolDefinition], ToolDe
 
 
 def skip_type_walk(resource: Any) -> None:
-    """An SDK walks every value of a request against its type hints, except what is in `extra_body`."""
+    """OpenAI's SDK walks each value of a request against its type hints, except those in `extra_body`."""
     create = resource.create
 
     async def quick(**arguments: Any) -> Any:
-        ready = {key: arguments[key] for key in ("messages", "input", "tools") if arguments.get(key)}
+        ready = {key: arguments[key] for key in ("input", "tools") if arguments.get(key)}
         extra: Values = {**ready, **(arguments.get("extra_body") or Values())}
         return await create(**arguments | dict.fromkeys(ready, ()) | {"extra_body": extra})
 

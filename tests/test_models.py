@@ -1,5 +1,6 @@
 """What a model is sent, and what becomes of its answer."""
 
+import itertools
 import json
 import re
 import subprocess
@@ -95,7 +96,7 @@ async def test_what_was_sent_once_never_changes(provider, planner, name):
         await planner.plan(view(provider.model(name), *STORY[:length]))
     bodies = [request.body for request in provider.received]
     key = "input" if name == RESPONSES else "messages"
-    for before, after in zip(bodies, bodies[1:], strict=False):
+    for before, after in itertools.pairwise(bodies):
         assert json.dumps(after | {key: after[key][: len(before[key])]}) == json.dumps(before)
 
 

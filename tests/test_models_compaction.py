@@ -163,3 +163,17 @@ def test_a_summary_never_parts_a_call_from_its_result_or_loses_the_message(moves
     assert message in left.entries or summary.endswith(message.text)
     assert len(compaction.record(entries[:count], Mask([], []), room).encode()) <= room
     assert left.size < transcript.size and compaction.count(left, room) == 0
+
+
+async def test_a_session_goes_on_from_its_summary_after_a_restart(provider, retinue, write_project):
+    provider.otherwise = lambda request: "They talked." if summarising(request) else "a" * 1000
+    agents = "{model: {name: 'openai-chat:m', context_tokens: 2000}, agents: {desk: {}}}"
+    running = await retinue(write_project(agents), scripted=False)
+    for number in range(3):
+        await running.run(f"Q{number} " + "q" * 1000, session="long-talk", variables={"city": "Oslo"})
+    await running.stop_worker()
+    await running.start_worker()
+    assert (await running.run("Last", session="long-talk")).status == "replied"
+    assert sum(map(summarising, provider.received)) == 1
+    last = provider.received[-1].text
+    assert "They talked." in last and "Oslo" in last and "Q2" in last and "Q0" not in last

@@ -206,6 +206,7 @@ async def test_a_redirect_is_not_followed(provider, planner):
         (Model(name=ANTHROPIC), "ANTHROPIC_API_KEY"),
         (Model(name=CHAT, api_key_env="NOT_SET"), "NOT_SET"),
         (Model(name="nowhere:m"), "nowhere"),
+        (Model(name=CHAT, base_url="127.0.0.1:1/v1"), "must start with http"),
         (Model(name="gpt-6.1-sol"), "provider:name"),
         (Model(name="test"), "provider:name"),
     ],
@@ -216,3 +217,17 @@ async def test_a_model_that_cannot_be_built_says_why(planner, monkeypatch, model
     await planner.warm([model])
     failed = await fault(planner, model)
     assert failed.non_retryable and named in failed.message and "api_key=" not in failed.message
+
+
+async def test_temporal_waits_as_long_as_the_provider_asks(provider, retinue, write_project):
+    times = []
+
+    def timed(reply):
+        return lambda _: times.append(time.monotonic()) or reply
+
+    provider.replies = [timed(error(429, headers={"Retry-After": "2"})), timed("Hello."), error(401, "Bad key.")]
+    running = await retinue(write_project(f"{{model: '{CHAT}', agents: {{desk: {{}}}}}}"), scripted=False)
+    assert (await running.run("Hi")).reply == "Hello."
+    assert times[1] - times[0] >= 2
+    turn = await running.run("Hi")
+    assert turn.status == "failed" and "Bad key." in str(turn) and len(provider.received) == 3
