@@ -5,6 +5,7 @@ import contextlib
 import re
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import partial
 
 from a2a.types import Message, Task
@@ -62,7 +63,9 @@ class Tasks:
         if not await self._own(found.session):
             raise TaskNotFoundError
         state = await waiting.ask(self.client.temporal, found.session, found.message)
-        if state.state == "refused":
+        # Any turn that replied took a step. One with none is too old for the session to remember how it ended.
+        forgotten = state.report and state.report.status == "ok" and not state.report.usage.steps
+        if state.state == "refused" or forgotten:
             raise TaskNotFoundError
         return found, await waiting.settled(self.client.temporal, found.session, state)
 
@@ -134,7 +137,8 @@ class Tasks:
     async def _turns(self, described: WorkflowExecutionDescription) -> list[Task]:
         temporal, session = self.client.temporal, described.id
         if described.status == WorkflowExecutionStatus.RUNNING:
-            raw = await temporal.get_workflow_handle(session).query(protocol.STATE, result_type=RawValue)
+            handle, patience = temporal.get_workflow_handle(session), timedelta(seconds=waiting.SILENCE)
+            raw = await handle.query(protocol.STATE, result_type=RawValue, rpc_timeout=patience)
             state = unpack(State, raw)
         else:
             state = await final_state(temporal, described)
