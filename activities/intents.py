@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from ..core import phrasing
-from ..core.catalog import all_steps
-from ..core.extraction import READ, Reading, is_free, read_request
+from ..core.catalog import Catalog, all_steps
+from ..core.extraction import Reading, is_free, read_request
 from ..core.handover import TASK
 from ..core.mood import Mood, Wording, mood
-from ..core.phrasing import Piece
+from ..core.phrasing import READ, Piece
 from ..core.slots import Slot, slots_of
 from ..core.spec import Offer
 from .planning import View
@@ -94,9 +94,9 @@ class Reader:
         return offer.effect != "read" or offer.kind == "agent" or bool(offer.topic and offer.topic.steps)
 
     def writes(self, name: str) -> bool:
+        """Whether choosing it leads to a write, with no other planner to read the message first."""
         offer = self._offers[name]
-        called = [self._offers[each] for each in _calls(offer) if each in self._offers]
-        return offer.effect != "read" or any(each.kind == "agent" or self.writes(each.name) for each in called)
+        return offer.kind != "agent" and _may_write(self._view.catalog, self._view.spec.agent, offer)
 
     def _takes_text(self, name: str, frame: str) -> bool:
         return any(map(is_free, self.slots(name))) and mood(frame, self.wording(name)) == "order"
@@ -108,6 +108,8 @@ class Reader:
         if self.mood(text, route.name or "") == "forbids":
             return replace(route, rival=None)
         asked = [name for name in near if mood(self.read(text, name).framing, self.wording(name)) == "order"]
+        if not asked and phrasing.is_question(text):
+            asked = [name for name in near if not self.careful(name)][:1]
         return Route(asked[0], route.confidence) if len(asked) == 1 else route
 
     def _lean(self, text: str, route: Route) -> Route:
@@ -170,6 +172,12 @@ class Reader:
         return route.confidence >= min(max(_CLEAR, whole.confidence), _CERTAIN)
 
 
-def _calls(offer: Offer) -> list[str]:
-    steps = offer.topic.steps or [] if offer.topic else []
-    return [step.call for step, _ in all_steps(steps) if step.call]
+def _may_write(catalog: Catalog, agent: str, offer: Offer) -> bool:
+    if offer.effect != "read":
+        return True
+    if offer.kind == "agent":
+        theirs = catalog.choices.get(offer.name)
+        return theirs is None or any(_may_write(catalog, offer.name, each.offer) for each in theirs.values())
+    own = catalog.choices.get(agent, {})
+    called = {step.call for step, _ in all_steps(offer.topic.steps or [] if offer.topic else []) if step.call}
+    return any(name not in own or _may_write(catalog, agent, own[name].offer) for name in called)

@@ -6,17 +6,14 @@ from itertools import pairwise
 from typing import Any
 
 from . import phrasing
-from .mentions import NAME, Mention, Span, distinct, label_of, labelled, mentions_of, pattern_of
+from .mentions import NAME, SETS, Mention, Span, distinct, label_of, labelled, mentions_of, pattern_of
 from .mood import Wording
-from .phrasing import COLON, FILLER, HEDGE, NEGATION, QUOTED, blank, stems, words
+from .phrasing import COLON, FILLER, HEDGE, NEGATION, QUOTED, READ, blank, stems, words
 from .slots import Slot
 from .wire import Values
 
-READ = 4000
-"""How many characters are searched for typed values."""
-
-
 _MONEY = {"amount", "price", "cost", "total", "sum", "budget"}
+_REMARK = re.compile(r"(?:i|it|we|he|she|they)\b\S* ", re.I)
 _SUMMARIES = {"summary", "description", "issue", "problem", "detail", "query", "question", "request", "task"}
 
 
@@ -121,7 +118,7 @@ def _free_text(text: str, slots: list[Slot], reading: Reading, careful: bool) ->
     for slot in slots:
         last = words(text[: colon.start()])[-1:] if colon else []
         # "Ticket for the printer. Summary: it jams, again" gives all that follows to the one slot.
-        if colon and len(slots) == 1 and slot.stems.intersection(last):
+        if colon and len(slots) == 1 and slot.required and slot.stems.intersection(last):
             break
         named = labelled(text[:READ], slot, careful)
         inside = named and colon and named.span[0] > colon.end() and slot.required and len(slots) == 1
@@ -138,7 +135,9 @@ def _free_text(text: str, slots: list[Slot], reading: Reading, careful: bool) ->
     left = [slot for slot in left if slot.required] or [slot for slot in left if is_summary(slot)]
     prose = [slot for slot in left if is_summary(slot) or slot.stems & {"text", "body", "message", "note"}]
     if len(spans) == 1 and len(takers := prose or left) == 1:
-        sentence = takers[0].identifies and " " in spans[0].value
+        # In "Reset my password: I forgot it", what follows the colon is a reason, and no user name.
+        remark = careful and not prose and spans[0] not in quotes and _REMARK.match(spans[0].value)
+        sentence = remark or (takers[0].identifies and " " in spans[0].value)
         _keep(takers[0], None if sentence else spans[0].value, reading)
     elif spans:
         reading.unclear |= {slot.key for slot in left}
@@ -222,7 +221,9 @@ def _bare(text: str, span: Span, slot: Slot, wording: Wording) -> bool:
         return True
     if slot.identifies:
         return all(word in wording.verbs for word in before[-1:]) and set(after) <= FILLER
-    while before and before[-1] in ("to", "of", "for", "at", "is"):
+    # "Pay at 5" and "send it to 5" name no amount.
+    links = ["of", "is", *["to"] * bool(SETS.search(text)), *["for"] * ("." in text[span[0] : span[1]])]
+    while before and before[-1] in links:
         before.pop()
     counted = slot.stems & {"count", "quantity", "qty"} and wording.known.intersection(set(after) - FILLER)
     return bool(counted) or (wording.known.issuperset(before[-1:]) and not wording.stray(" ".join(after)))

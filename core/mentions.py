@@ -25,6 +25,7 @@ _FORMATS = {
 }
 _ALONE = r"(?<![\w@/-])(?<!\w[.,])(?:{})(?![\w@/-]|[.,'’]\w)"
 NAME = r"[A-Z][\w'’-]*(?: [A-Z0-9][\w'’-]*)*"
+SETS = re.compile(r"\b(?:set|change|update|rename|switch)\b", re.I)
 _UNIT = re.compile(r"\s*(?:%|(?:percent|time|second|minute|hour|day|week|month|year)s?\b)", re.I)
 
 # What may follow a slot's name.
@@ -55,8 +56,7 @@ def labelled(text: str, slot: Slot, careful: bool) -> Mention | None:
     found: list[Mention] = []
     for label in re.finditer(label_of(slot), text, re.I):
         verb = _VERB.match(text, label.end())
-        sets = re.search(r"\b(?:set|change|update|rename|switch)\b", text[: label.start()], re.I)
-        if not verb or (verb["to"] and not sets):
+        if not verb or (verb["to"] and not SETS.search(text, 0, label.start())):
             continue
         if quote := QUOTED.match(text, verb.end()):
             found.append(Mention(quote.span(), quote[quote.lastindex or 0]))
@@ -116,7 +116,7 @@ def mentions_of(text: str, slot: Slot) -> Iterator[Mention]:
 
 def _denied(text: str, position: int) -> bool:
     before = " ".join(word for word in words(text[max(0, position - 40) : position]) if word not in FILLER)
-    return bool(re.search(r"\b(?:(?:not|except|but|than)(?: \w+)?|without|over|under|above|below)$", before))
+    return bool(re.search(r"\b(?:(?:not|except|but|than)(?: \w+)?|without|over|under|above|below|up|down)$", before))
 
 
 def _real_date(text: str, slot: Slot) -> bool:

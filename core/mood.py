@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal
 
 from .phrasing import (
@@ -11,6 +12,7 @@ from .phrasing import (
     FORBIDS,
     HEDGE,
     NEGATION,
+    READ,
     READING,
     SAME_ACTION,
     VERBS,
@@ -22,6 +24,8 @@ from .phrasing import (
     words,
 )
 
+_LOOKING = {"get", "look", "lookup", "find", "search", "show", "fetch", "read", "view", "query", "calculate"}
+_ASKS_WHETHER = re.compile(r"\W*(?:was|were|did|has|have|had)\b", re.I)
 _ASKS_HOW = re.compile(r"(?:how (?:do|can|to|would|should)|(?:can|could|may|should|shall) (?:i|we)|is it poss)")
 
 
@@ -34,7 +38,9 @@ class Wording:
     """Stems."""
     examples: frozenset[tuple[str, ...]] = frozenset()
     answers: bool = False
-    """Questions are a proper way to ask for it."""
+    """Its name says that it only looks something up."""
+    asked_for: bool = False
+    """Some of its examples are questions."""
 
     @classmethod
     def of(cls, name: str, description: str, examples: Iterable[str] = (), inputs: str = "") -> "Wording":
@@ -48,8 +54,9 @@ class Wording:
         reads = not READING.isdisjoint(word for text in own for word in stems(text)[:1])
         verbs = verbs.union(*(group for group in SAME_ACTION if group & verbs and (reads or group != READING)))
         known = verbs.union(stems(" ".join([*own, *examples, inputs])))
+        answers = not _LOOKING.isdisjoint(word for text in own for word in stems(text)[:1])
         shapes = frozenset(map(_shape, examples))
-        return cls(frozenset(verbs), frozenset(known), shapes, reads)
+        return cls(frozenset(verbs), frozenset(known), shapes, answers, any(map(is_question, examples)))
 
     def stray(self, text: str) -> list[str]:
         """The words of the text that mean something, and are not this choice's."""
@@ -61,6 +68,9 @@ Mood = Literal["order", "forbids", "asks", "unsure"]
 
 def mood(text: str, wording: Wording) -> Mood:
     """Whether the text tells a choice to act. Blank out its free-text arguments first."""
+    text = re.sub(r"\s+", lambda gap: "\n" if "\n" in gap[0] else " ", text)
+    if len(text) > READ:
+        return "unsure"
     if _shape(text) in wording.examples:
         return "order"
     text = re.sub(r"\bget rid of\b", "remove", text, flags=re.I)
@@ -70,15 +80,17 @@ def mood(text: str, wording: Wording) -> Mood:
         return "forbids"
     ordered = [part for part in acting if _orders(part, wording.verbs)]
     questions = [part for part in parts if is_question(part)]
-    if questions and not ordered and not wording.answers:
-        return "unsure" if any(_ASKS_HOW.match(" ".join(words(part))) for part in questions) else "asks"
     if questions and wording.answers:
-        return "order"
+        return "unsure" if any(map(_ASKS_WHETHER.match, questions)) else "order"
+    if questions and not ordered:
+        wish = wording.asked_for or any(_ASKS_HOW.match(" ".join(words(part))) for part in questions)
+        return "unsure" if wish else "asks"
     doubtful = (
         questions
         or any(stem(hedge.casefold()) not in wording.known for hedge in HEDGE.findall(text))
         or any(NEGATION.search(part) for part in parts[parts.index(ordered[0]) if ordered else 0 :])
         or any(re.match(r"(?:don't|do not|never) ", after_politeness(" ".join(words(part)))) for part in parts)
+        or any(_other_thing(part, wording) for part in parts if part not in ordered)
         or any(_other_object(part, wording) for part in ordered)
     )
     return "order" if ordered and not doubtful else "unsure"
@@ -112,6 +124,13 @@ def _negates(part: str, verbs: Collection[str]) -> bool:
     before = said[: next(index for index, word in enumerate(said) if _is_form(word, verbs))]
     complaints = {"can't", "cannot", "couldn't", "doesn't", "didn't", "wasn't", "isn't", "hasn't"}
     return any(NEGATION.fullmatch(word) and word not in complaints for word in before)
+
+
+def _other_thing(part: str, wording: Wording) -> bool:
+    """Whether a part that is no order speaks of a thing to act on: "record 4 stays", or "and its copy"."""
+    numbered = any(word in wording.known - FILLER and number[0].isdigit() for word, number in pairwise(stems(part)))
+    added = not wording.verbs.isdisjoint(SAME_ACTION[0]) and re.match(r"(?:its|their|the|any) \w+(?: \w+)?\W*$", part)
+    return bool((numbered or added) and wording.stray(re.sub(r"\d", "", part)))
 
 
 def _other_object(part: str, wording: Wording) -> bool:

@@ -30,6 +30,9 @@ def stems(text: str) -> list[str]:
     return [stem(word) for word in words(text)]
 
 
+READ = 4000
+"""How many characters of a request are searched. The rest can only be free text."""
+
 FILLER = _set(
     "a an the this that these those my our your his her their its it it's i i'm i'd me we us you he she they "
     "them is are am be of for to in on at by with from as about and also then too now please kindly thank "
@@ -92,12 +95,13 @@ VAGUE = (
     | ASKS
     | READING
     | _set(
-        "do help assist any more provide guide suggest recommend advice know suggestions recommendations ideas tips options"
+        "do help assist any more provide guide suggest recommend advice know "
+        "suggestions recommendations ideas tips options"
     )
 )
 
 OTHER = re.compile(r"\b(?:another|other|different|new|previous|next)\b", re.I)
-QUOTED = re.compile(r"\"([^\"]+)\"|“([^”]+)”|«([^»]+)»|`([^`]+)`|(?<!\w)['‘]((?:[^'’]|\b['’]\b)+)['’](?!\w)")
+QUOTED = re.compile(r"\"([^\"]+)\"|“([^“”]+)”|«([^«»]+)»|`([^`]+)`|(?<!\w)['‘]((?:[^'‘’]|\b['’]\b)+)['’](?!\w)")
 COLON = re.compile(r":(?:\s+|(?<=[^\W\d]:)(?=[^\W\d]))")
 _JOIN = r"(?:and then|and also|after that|afterwards|then|also|and|plus)\b"
 _BREAK = re.compile(
@@ -209,7 +213,7 @@ def pieces(message: str, most: int) -> list[Piece]:
     text = blank(message, (match.span() for match in QUOTED.finditer(message)), "_")
     found: list[Piece] = []
     current = Piece(0, len(text))
-    gaps = list(islice(_BREAK.finditer(text), most))
+    gaps = list(islice(_BREAK.finditer(text[:READ]), most))
     for gap in gaps if len(gaps) < most else []:
         before, join = text[current.start : gap.start()], " ".join(words(gap["join"]))
         sentence = gap["stop"] is not None

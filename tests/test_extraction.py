@@ -143,6 +143,9 @@ def test_values_are_found(function, text, values):
             ]
         ),
         (transfer, "Transfer 1.234 from 1 to 2", "amount"),
+        (transfer, "Transfer at 5 from 1 to 2", "amount"),
+        (book_seats, "Book at 4", "seats"),
+        (book_seats, "Put my booking up by 2 seats", "seats"),
         (transfer, "Transfer 5 million from 1 to 2", "amount"),
         (transfer, "Transfer 5 % from 1 to 2", "amount"),
         (transfer, "Transfer 50 cents from 1 to 2", "amount"),
@@ -256,6 +259,8 @@ MOODS = {
         'What happens on "delete record 42"? Delete record 42',
         "Don't do what follows. Delete record 42",
         "Stop deleting record 42",
+        "Delete the old record, record 42 stays",
+        "Delete record 42 and its neighbour",
     ],
 }
 
@@ -290,3 +295,10 @@ def test_a_value_that_is_taken_stands_in_the_text_and_is_its_only_number(text):
     if (value := read(delete_record, text).values.get("record_id")) is not None:
         assert str(value) in text
         assert not any(letter.isdecimal() for letter in text.replace(str(value), ""))
+
+
+def test_a_question_is_an_order_only_to_a_tool_that_looks_something_up():
+    assert mood("What is the weather?", Wording.of("get_weather", "")) == "order"
+    assert mood("Did you get a refund for order 7?", Wording.of("get_refund", "")) == "unsure"
+    assert mood("Who gave a refund for order 7?", Wording.of("give_refund", "")) == "asks"
+    assert mood("Where did my parcel go?", Wording.of("trace", "", ["Where is my parcel?"])) == "unsure"
