@@ -11,7 +11,7 @@ from rich.live import Live
 from rich.text import Text as Styled
 
 from ..client import Discard, OpenRequest, Refused, Text, Turn
-from ..client.audit_outline import line
+from ..client.audit_outline import line, name
 from ..client.audit_tree import clipped
 from ..client.client import MessageOptions
 from ..core import events
@@ -165,7 +165,8 @@ class _Screen:
             depth = self._depths.setdefault(item.workflow_id, self._depths.get(item.parent_id or "", 0) + 1)
             if self._tells(item):
                 step = line(item)
-                self.note(f"{'  ' * depth}{step.label} {step.text}")
+                whose = f"{name(item.name)} → " if isinstance(item, events.Result) else ""
+                self.note(f"{'  ' * depth}{whose}{step.label} {step.text}")
 
     def note(self, text: str) -> None:
         self._clear_prompt()

@@ -269,6 +269,7 @@ class AgentRun(Run):
             citations=result.citations,
             variables=result.variables,
             stored=result.stored,
+            remote_task=result.remote_task,
         )
         self.items.append(event)
 

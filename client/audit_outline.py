@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ..core import events
+from ..core import events, spec
 from ..core.budget import Usage
 from ..core.display import one_line
 from ..core.events import Event
@@ -97,6 +97,8 @@ def _words(event: Event) -> tuple[str, str, Tone]:
         case events.Plan():
             outcome = "not used" if not event.used else event.status
             return "plan", _listed(outcome, _tries(event), event.text and quoted(event.text)), "quiet"
+        case events.Call(name=spec.ASK):
+            return "call", spec.ASK, "plain"
         case events.Call():
             label = "call" if event.choice in ("builtin", "unknown") else event.choice
             return label, f"{name(event.name)}({_pairs(event.arguments)})", "plain"
@@ -123,7 +125,7 @@ def _words(event: Event) -> tuple[str, str, Tone]:
         case events.Announced():
             return "webhook", _listed(event.status, _tries(event)), "quiet" if event.status == "ok" else "bad"
         case events.Settled():
-            return "settled", event.ending, "good" if event.ending in ("approved", "answered") else "bad"
+            return event.ending, "", "good" if event.ending in ("approved", "answered") else "bad"
         case events.Resolution():
             found = f"{name(event.caller)} {'took' if event.done else 'did not take'} effect"
             return "resolved", _listed(f"by {name(event.by)}: {found}", event.note and quoted(event.note)), "plain"

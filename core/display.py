@@ -36,6 +36,9 @@ def short_chain(chain: Sequence[str]) -> list[str]:
 
 def code_span(text: str, limit: int = 150) -> str:
     """Markdown that shows the start of `text` literally, within a line."""
+    # The Web UI's timeline shows a summary unrendered, so a name that Markdown leaves alone gets no backticks.
+    if len(text) <= limit and re.fullmatch("[A-Za-z0-9]+([_-][A-Za-z0-9]+)*", text):
+        return text
     return "`" + cut(one_line(text), limit).replace("`", "'") + "`"
 
 

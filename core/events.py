@@ -126,6 +126,8 @@ class Result(Tried):
     variables: Values = {}
     stored: str = ""
     """The digest of the whole text, when history holds only its start."""
+    remote_task: str = ""
+    """The ID of the A2A task that the call began."""
 
 
 class Reply(Placed):

@@ -101,5 +101,10 @@ def details(request: Request, request_id: str) -> str:
         "consent": f"retinue answer {quoted} yes\nretinue answer {quoted} no",
         "question": f"retinue answer {quoted} TEXT",
     }[request.kind]
-    asked = "\n".join(f"{label + ':':<11}{text}" for label, text in describe_request(request))
+    # The Web UI cuts off a line that is wider than its panel.
+    asked = "\n".join(
+        f"{'' if at else label + ':':<11}{text[at : at + 48]}"
+        for label, text in describe_request(request)
+        for at in range(0, min(len(text), 12_000), 48)
+    )
     return f"**Asked**\n\n{code_block(asked, 12_000)}\n\n**To decide it**\n\n{code_block(how, 3000)}"
