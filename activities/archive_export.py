@@ -38,9 +38,13 @@ class Chain:
         self._earliest: Sealed | None = None
         self._run_ids: set[str] = set()
 
-    async def catch_up(self) -> None:
-        if self.end is None and (last := await self._records.last()):
+    async def open(self) -> None:
+        if last := await self._records.last():
             self._extend(await self._records.existing(last))
+        await self._catch_up()
+
+    async def _catch_up(self) -> None:
+        """Reads every record that has been added since, so that none of their runs is stored again."""
         while sealed := await self._records.seal(self.end.seal.number + 1 if self.end else 1):
             if sealed.seal.previous != (self.end.digest if self.end else ""):
                 raise Damaged(sealed.seal.number, "does not follow the one before")
@@ -74,7 +78,7 @@ class Chain:
                 runs=[run for run, _ in copies],
             )
             added = await self._records.add(seal, [body for _, body in copies], self._key)
-            await self.catch_up()
+            await self._catch_up()
             if added:
                 return len(copies)
         return 0
@@ -111,7 +115,7 @@ async def export(
         chain = Chain(records, records.private(), client.namespace)
         if known:
             await _same_chain(records, known)
-        await chain.catch_up()
+        await chain.open()
         project = digest(await _server(client, catalog), *sorted(_queues(catalog)))
         added, listed = 0, False
         waiting: dict[str, WorkflowExecution] = {}

@@ -1,12 +1,15 @@
 """Encrypts payloads and failure messages with the keys in `RETINUE_ENCRYPTION_KEYS`."""
 
 import base64
+import contextlib
 import dataclasses
 import hmac
+import logging
 import os
 import re
 import secrets
-from collections.abc import Sequence
+import traceback
+from collections.abc import Generator, Sequence
 from typing import Self
 
 from cryptography.exceptions import InvalidTag
@@ -22,6 +25,7 @@ from temporalio.converter import (
     SerializationContext,
     WithSerializationContext,
 )
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from ..core import protocol
 from ..core.errors import RetinueError
@@ -32,6 +36,8 @@ NONCE = 12
 
 # Their messages hold no user's data, and are for someone who may have no key.
 _IN_CLEAR = (MissingKey.__name__, protocol.REFUSED)
+
+log = logging.getLogger("retinue")
 
 
 class Key:
@@ -137,6 +143,29 @@ def require_encryption(client: Client) -> None:
             f"{KEYS} is set, but this Temporal client would not encrypt. Give the plugin to the client, after any "
             "other: `Client.connect(..., plugins=[RetinuePlugin(...)])`. Or use `retinue.client.Client.connect`."
         )
+
+
+@contextlib.contextmanager
+def unlogged(activity_name: str) -> Generator[None]:
+    """While encryption is on, keeps a fault's message, which may quote a user, out of the SDK's log."""
+    try:
+        yield
+    except Exception as error:
+        fault = (
+            error if isinstance(error, ApplicationError) else ApplicationError(str(error), type=type(error).__name__)
+        )
+        if KEYS not in os.environ or fault.type in _IN_CLEAR or fault.category == ApplicationErrorCategory.BENIGN:
+            raise
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        log.warning("%s failed with %s. `retinue audit` has the message.\n%s", activity_name, fault.type, frames)
+        raise ApplicationError(
+            fault.message,
+            *fault.details,
+            type=fault.type,
+            non_retryable=fault.non_retryable,
+            next_retry_delay=fault.next_retry_delay,
+            category=ApplicationErrorCategory.BENIGN,
+        ) from None
 
 
 def _hiding_messages(base: type[FailureConverter]) -> type[FailureConverter]:

@@ -25,7 +25,7 @@ from ..core.transcript import Citation, Status
 from ..core.wire import Values, Wire
 from .errors import NoWorker, Refused
 from .inbox import read_request
-from .lookup import describe_session, is_served
+from .lookup import describe_session, is_served, memo_of
 from .sending import final_state
 
 SILENCE = 25
@@ -82,7 +82,8 @@ async def ask(client: Client, session: str, message: str = "", patience: float =
             if state := await _closed(client, session, message):
                 return state
         except WorkflowQueryFailedError as error:
-            await describe_session(client, session)
+            # Either may find a better cause: no such session, or a key that this client lacks.
+            await memo_of(client, await describe_session(client, session))
             raise Refused(error.message) from None
         except RPCError as error:
             queue = (await describe_session(client, session)).task_queue
