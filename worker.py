@@ -15,6 +15,7 @@ from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
 from .activities.archive_schedule import keep_scheduled
 from .activities.encryption import encrypting, require_encryption
+from .activities.observations import projects
 from .activities.project import Project
 from .activities.registry import activities
 from .activities.resources import Resources
@@ -59,6 +60,7 @@ class RetinuePlugin(SimplePlugin):
             return config
         if not isinstance(self._agents, Project):
             self._agents = Project(self._agents)
+        projects[settings["task_queue"]] = self._agents
         resources = Resources(self._agents, settings["task_queue"])
         self._resources.setdefault(settings["task_queue"], []).append(resources)
         settings["activities"] = [*settings["activities"], *activities(resources)]

@@ -10,6 +10,8 @@ from temporalio import activity
 from temporalio.common import RawValue
 
 from ..core.wire import Wire
+from .encryption import unlogged
+from .observations import begin
 from .payloads import W, pack, unpack
 
 BEAT = 2.0
@@ -47,7 +49,9 @@ def define(name: str, kind: type[W], function: Callable[[W], Awaitable[Wire]]) -
     async def run(raw: RawValue) -> RawValue:
         Pulse.current.set(pulse := Pulse())
         try:
-            return pack(await function(unpack(kind, raw)))
+            begin(job := unpack(kind, raw))
+            with unlogged(name):
+                return pack(await function(job))
         finally:
             pulse.stop()
 

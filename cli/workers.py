@@ -5,7 +5,8 @@ from typing import Annotated
 import typer
 
 from .codec import codec_for_ui
-from .common import Options, say
+from .common import Options
+from .monitoring import LogFormat, LogLevel, MetricsAddress, log, monitor
 
 TaskQueues = Annotated[
     list[str] | None,
@@ -13,16 +14,26 @@ TaskQueues = Annotated[
 ]
 
 
-async def dev(options: Options) -> None:
+async def dev(
+    options: Options,
+    metrics: MetricsAddress = None,
+    log_format: LogFormat = "text",
+    log_level: LogLevel = "info",
+) -> None:
     """Run the embedded server, its Web UI and a worker, and report each save of the agents file."""
-    await worker(options)
+    await worker(options, None, metrics, log_format, log_level)
 
 
-async def worker(options: Options, task_queues: TaskQueues = None) -> None:
+async def worker(
+    options: Options,
+    task_queues: TaskQueues = None,
+    metrics: MetricsAddress = None,
+    log_format: LogFormat = "text",
+    log_level: LogLevel = "info",
+) -> None:
     """Run a worker. Ctrl-C or SIGTERM lets running activities finish first."""
     import asyncio
     import contextlib
-    import logging
     import signal
 
     from ..client import embedded
@@ -30,12 +41,12 @@ async def worker(options: Options, task_queues: TaskQueues = None) -> None:
     from ..worker import serving
     from .workspace import workspace
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%T")
-    logging.getLogger("retinue").setLevel(logging.INFO)
     stop = asyncio.Event()
     for each in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(each, stop.set)
-    async with workspace(options) as space, contextlib.AsyncExitStack() as running:
+    async with contextlib.AsyncExitStack() as running:
+        connect_options = monitor(running, metrics, log_format, log_level)
+        space = await running.enter_async_context(workspace(options, **connect_options))
         project = space.project()
         known = project.current().task_queues
         queues = task_queues or known
@@ -54,4 +65,4 @@ async def worker(options: Options, task_queues: TaskQueues = None) -> None:
                 await asyncio.to_thread(project.current)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(stop.wait(), 0.25)
-        say("Stopping once running activities have finished.", err=True)
+        log.info("Stopping once running activities have finished.")

@@ -10,9 +10,11 @@ from temporalio.exceptions import ApplicationError
 
 from ..activities.payloads import pack, unpack
 from ..core import limits, protocol
+from ..core.display import code_span
 from ..core.protocol import Caller, Message, Order, Progress, Recall, Recalled, Report, Resolution, Start, State
 from ..core.schemas import explain
 from ..core.transcript import Entry, Said, Transcript
+from . import observe
 from .encrypted import Signals
 from .loop import Turn
 from .session import Session
@@ -65,7 +67,8 @@ class AgentWorkflow:
         said = [*start.history, Said(role="user", text=start.task or "")]
         *earlier, task = [said[0].replace(variables=start.inputs), *said[1:]]
         self._agent.add(*earlier)
-        report = await Turn(self._agent, caller.scope, task, caller.allowance).run()
+        turn = Turn(self._agent, caller.scope, task, caller.allowance)
+        report = await observe.turn(turn.run(), self._agent, caller.scope, caller)
         if info.parent.workflow_id != caller.workflow_id:
             posting.cancel()
             await tree.post(([], False, report.blocks), report.usage)
@@ -79,6 +82,9 @@ class AgentWorkflow:
                 await session.run()
             await session.drain()
             return session.standing("task").report or Report()
+        if workflow.info().continued_run_id:
+            # Temporal gives a continued run no summary. This adds no history.
+            workflow.set_current_details(f"Session with {code_span(self._agent.name)}, continued")
         goes_on = await session.run()
         await session.drain()
         # A message may have come while the run was ending.

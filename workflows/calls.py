@@ -13,7 +13,7 @@ from ..core.requests import Settled
 from ..core.spec import Offer
 from ..core.transcript import Call, Result, Status, merged
 from ..core.wire import Values, cut
-from . import children
+from . import children, observe
 from .encrypted import lacked_key
 from .jobs import cause, history_spent
 from .state import Step
@@ -162,7 +162,8 @@ async def _run_steps(step: Step, branch: Branch, call: Call, offer: Offer, input
         over = step.share.spent(usage)
         usage += Usage(steps=1)
         rest = step.narrowed(usage)
-        last = await run_call(rest, branch, move.call, merged(variables, changes), over and outcomes.out_of(over), True)
+        running = run_call(rest, branch, move.call, merged(variables, changes), over and outcomes.out_of(over), True)
+        last = await observe.call(running, step, branch, move.call, call.id)
         usage += last.usage
         changes |= last.variables
 

@@ -16,6 +16,7 @@ from ..core.protocol import Caller, Delegation, KeepJob, Memo, Native, Note, Ope
 from ..core.requests import Request, Settled
 from ..core.transcript import Call, Result
 from ..core.wire import Values, as_text, cut
+from . import observe
 from . import request as request_workflow
 from .jobs import cause
 from .state import Step
@@ -40,7 +41,7 @@ async def ask(step: Step, branch: Branch, request: Request) -> Settled:
     )
     branch.request = Open(id=request_id, kind=request.kind, since=workflow.time())
     try:
-        return unpack(Settled, await step.agent.tree.until_stopped(child))
+        return unpack(Settled, await observe.request(step.agent.tree.until_stopped(child), step, branch, request))
     finally:
         branch.request = None
 

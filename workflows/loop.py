@@ -16,6 +16,7 @@ from ..core.protocol import Note, PlanJob, Planned, Report, Scope
 from ..core.spec import FINISH, Spec
 from ..core.transcript import Call, Citation, Result, Said, Status, merged
 from ..core.wire import Values, cut, size
+from . import observe
 from .calls import run_call
 from .encrypted import with_key
 from .jobs import cause, history_spent
@@ -32,7 +33,7 @@ class Turn:
 
     def __init__(self, agent: Agent, scope: Scope, message: Said, given: Allowance | None = None) -> None:
         self._agent, self._scope, self._message, self._given = agent, scope, message, given
-        self._usage = Usage()
+        self._usage, self._plans = Usage(), 0
         self._citations: list[Citation] = []
         self._done: list[str] = []
 
@@ -62,7 +63,7 @@ class Turn:
         while True:
             if report := self._stopped() or self._spent(allowance):
                 return report
-            planned = await self._plan()
+            planned = await observe.plan(self._plan(), agent, self._scope, self._usage.steps + 1)
             if planned.status != "ok":
                 return self._end(planned.status, planned.why)
             assert agent.spec
@@ -96,7 +97,8 @@ class Turn:
             private=agent.private,
         )
         timeout = 2 * patience(agent.spec.model) if agent.spec and not first else FIRST_PLAN_TIMEOUT
-        summary = f"Plan step {self._usage.steps + 1}"
+        self._plans += 1
+        summary = f"Plan step {self._plans}"
         start = partial(agent.jobs.start, protocol.PLAN, pack(job), summary, timeout, PLAN_ATTEMPTS)
         planned = unpack(Planned, await with_key(lambda: agent.tree.until_stopped(start())))
         self._usage += planned.usage.replace(steps=1)
@@ -122,7 +124,8 @@ class Turn:
 
         async def one(call: Call) -> Result:
             with agent.tree.branch() as branch:
-                return await run_call(step, branch, call, agent.transcript.variables, refusal)
+                running = run_call(step, branch, call, agent.transcript.variables, refusal)
+                return await observe.call(running, step, branch, call)
 
         results = await asyncio.gather(*map(one, calls))
         for result, offer in zip(results, offers, strict=True):

@@ -11,6 +11,7 @@ from ..core.protocol import ANSWER, Message, Note, Open, Queued, Report, Resolut
 from ..core.requests import Answer, consents
 from ..core.transcript import Plan, Said, merged
 from ..core.wire import size
+from . import observe
 from .loop import Turn
 from .state import Agent
 from .tree import signal
@@ -191,9 +192,8 @@ class Session:
         if agent.tree.stopped:
             report = Report(status="cancelled", text=STOPPED["cancelled"])
         else:
-            report = await Turn(
-                agent, scope, Said(role="user", text=message.text, id=message.id, variables=message.variables)
-            ).run()
+            said = Said(role="user", text=message.text, id=message.id, variables=message.variables)
+            report = await observe.turn(Turn(agent, scope, said).run(), agent, scope)
         last = agent.transcript.entries[-1:]
         # A plain reply is already in history, as the last plan.
         if not (last and isinstance(last[0], Plan) and report.status == "ok" and last[0].text == report.text):

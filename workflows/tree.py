@@ -27,6 +27,8 @@ class Branch:
     request: Open | None = None
     below: dict[str, Progress] = field(default_factory=dict[str, Progress])
     heard: bool = False
+    asked: int = 0
+    """Rises whenever a request is seen open, here or below. Only `observe` reads it, as it does the tree's."""
     write: Block | None = None
     """The write in flight, as the block that it becomes if its outcome is lost."""
 
@@ -39,6 +41,7 @@ class Branch:
 class Tree:
     def __init__(self, caller: Caller | None, blocks: Iterable[Block]) -> None:
         self.blocks = {block.id: block for block in blocks}
+        self.asked = 0
         self._caller = caller
         self._not_ours = set(self.blocks)
         self._resolved: set[str] = set()
@@ -125,6 +128,7 @@ class Tree:
                 self.adopt(branch, progress.workflow_id)
                 branch.below[progress.workflow_id] = progress
                 branch.heard = True
+                branch.asked += len(progress.open)
 
     def on_order(self, order: Order) -> None:
         self._not_ours |= {block.id for block in order.blocks} - self.blocks.keys()
