@@ -278,7 +278,7 @@ class _Step:
 
     def _reply(self, done: list[tuple[Call, Result]]) -> Plan:
         parts = [answers.outcome(self.spec.by_name.get(call.name), call, result) for call, result in done]
-        text = self.view.mask.text("\n".join(dict.fromkeys([*parts, *self.notes]))) or "I did nothing."
+        text = self.view.mask.text("\n".join([*parts, *dict.fromkeys(self.notes)])) or "I did nothing."
         if not self.spec.outputs or any(call.name == FINISH for call, _ in done):
             return Plan(text=text)
         outputs = answers.outputs(self.spec.outputs, self.variables, [result for _, result in done])

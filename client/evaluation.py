@@ -128,7 +128,8 @@ async def evaluate(
         async def work() -> None:
             for index, case in waiting:
                 chosen[index] = await _choose(planner, catalog, spec, case)
-                if wanted[index]:
+                listed[index] = bool(wanted[index])
+                if wanted[index] and len(router.names) > limits.CHOICES:
                     ranked = await asyncio.to_thread(router.rank, case.message)
                     listed[index] = wanted[index] in dict(ranked[: limits.CHOICES])
                 on_case()

@@ -2,6 +2,7 @@
 
 import json
 import textwrap
+from pathlib import Path
 
 import pytest
 from ruamel.yaml import YAML
@@ -206,3 +207,24 @@ async def test_a_topic_passes_the_gate_and_survives_a_restart(retinue, write_pro
     assert ((await agents.wait(session)).reply, ledger()) == ("Deleted 4.\nDeleted 5.", ["4", "5"])
     again = await agents.run("Purge old records", session=session, user="ann")
     assert again.requests[0].question == "Which records?"
+
+
+async def test_the_example_in_the_manual(retinue, write_project, ledger):
+    manual = (Path(__file__).parents[1] / "docs" / "topics.md").read_text()
+    tools = '''
+        @tool(read_only=True)
+        def get_price(product: str) -> int:
+            """Look up a price."""
+            return 999
+
+        @tool
+        def place_order(product: str, count: int) -> str:
+            effect(f"{count} {product}")
+    '''
+    agents = await retinue(write_project(manual.split("```yaml")[1].split("```")[0], tools), scripted=False)
+    turn = await agents.run("Order a monitor", user="ann")
+    assert turn.requests[0].question == "Ordering for ann.\nHow many do you need?"
+    turn = await agents.run("2 please", session=turn.session, user="ann")
+    assert (turn.reply, ledger()) == ("Ordered, for 1998.", ["2 monitor"])
+    turn = await agents.run("Who painted the Mona Lisa?", session=turn.session, user="ann")
+    assert turn.reply == "I can order hardware and quote its price."
