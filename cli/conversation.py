@@ -11,7 +11,7 @@ from rich.live import Live
 from rich.text import Text as Styled
 
 from ..client import Discard, OpenRequest, Refused, Text, Turn
-from ..client.audit_outline import line, name
+from ..client.audit_lines import line, name
 from ..client.audit_tree import clipped
 from ..client.client import MessageOptions
 from ..core import events

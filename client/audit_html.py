@@ -9,7 +9,8 @@ from typing import Any
 
 from ..core.display import visible
 from ..core.events import Event
-from .audit_outline import Node, duration, line, name, outline, totals
+from .audit_lines import Node, duration, line, name, totals
+from .audit_outline import outline
 from .audit_timeline import Bar, Timeline
 
 STYLE = """

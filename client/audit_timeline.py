@@ -35,9 +35,10 @@ class Timeline:
     """Waits for people are drawn short, since a day's wait would leave no room for a second's work."""
 
     def __init__(self, listed: Sequence[Event]) -> None:
-        waits = {each.time for each in listed if each.kind in _AFTER_A_WAIT}
+        awaited = {each.time for each in listed if each.kind in _AFTER_A_WAIT}
         times = sorted({each.time for each in listed})
         gaps = [(before, after, (after - before).total_seconds()) for before, after in pairwise(times)]
+        waits = {after for _, after, seconds in gaps if after in awaited and seconds >= 1}
         longest = LONGEST_WAIT * sum(seconds for _, after, seconds in gaps if after not in waits) or 1
         offsets = {times[0]: 0.0}
         for before, after, seconds in gaps:

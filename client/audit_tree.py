@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from rich.cells import cell_len, set_cell_size
 
 from ..core.events import Event
-from .audit_outline import Node, outline, totals
+from .audit_lines import Node, totals
+from .audit_outline import outline
 
 UNBOUNDED = (200, 0)
 """The size taken for a pipe or a file."""

@@ -223,6 +223,20 @@ def _run_of(history):
     return history[0].workflow_execution_started_event_attributes.original_execution_run_id
 
 
+async def test_a_turn_is_shown_with_the_message_that_it_took_when_others_share_its_id(bank):
+    agents = await bank()
+    agents.model.script("front", lambda prompt: prompt.message.upper())
+    session = (await agents.run("first", user="ann")).session
+    await agents.stop_worker()
+    for user, text in [("eve", "forged"), ("ann", "real"), ("ann", "changed")]:
+        message = {"id": "same", "user": {"name": user}, "text": text}
+        await agents.temporal.get_workflow_handle(session).signal(protocol.MESSAGE, message)
+    await agents.start_worker()
+    assert (await agents.wait(session)).reply == "REAL"
+    tree = tree_text(await audited(agents, session))
+    assert all(line in tree for line in ['turn 2 ann: "real"', 'message eve: "forged"', "refused a message from eve"])
+
+
 async def test_after_a_reset_what_each_run_did_shows_once(bank, ledger):
     agents, session, _ = await approved_payment(bank)
     history = (await histories(agents.temporal, session))[0]
