@@ -82,6 +82,8 @@ async def _gated(resources: Resources, catalog: Catalog, job: CallJob) -> Result
         async with asyncio.timeout(choice.offer.timeout):
             return await action.run(gate)
     except ToolError as error:
+        if effect != "read" and info.attempt > 1:
+            return outcomes.unknown(call_id, f"an earlier attempt was cut short. {error}")
         return Result(call=call_id, status="error", text=str(error))
     except (Exception, SystemExit) as error:
         if isinstance(error, ApplicationError) and not isinstance(choice.source, Tool) and effect == "read":

@@ -13,9 +13,8 @@ from typing import Any, Literal, Self, TypedDict, Unpack
 import temporalio.client
 from pydantic import ValidationError
 from pydantic_core import to_jsonable_python
-from temporalio.client import WorkflowExecutionStatus, WorkflowFailureError, WorkflowUpdateFailedError
+from temporalio.client import WorkflowExecutionStatus, WorkflowFailureError
 from temporalio.common import RawValue
-from temporalio.service import RPCError, RPCStatusCode
 
 from ..activities.archive import Records
 from ..activities.encryption import require_encryption
@@ -114,11 +113,6 @@ class Client:
                 if not await self._alive(address, message):
                     break
             state = update.result() if update.done() else None
-        except (WorkflowUpdateFailedError, RPCError) as error:
-            # Temporal limits updates in flight, and fails those of a run that is terminated.
-            if isinstance(error, RPCError) and error.status != RPCStatusCode.RESOURCE_EXHAUSTED:
-                raise
-            state = None
         finally:
             update.cancel()
         if state is None:

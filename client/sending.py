@@ -1,5 +1,7 @@
 """Delivers a message to a session, starting it or resuming it as need be."""
 
+import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -11,9 +13,11 @@ from temporalio.client import (
     WorkflowExecutionDescription,
     WorkflowExecutionStatus,
     WorkflowUpdateFailedError,
+    WorkflowUpdateRPCTimeoutOrCancelledError,
 )
 from temporalio.common import RawValue, WorkflowIDConflictPolicy, WorkflowIDReusePolicy
 from temporalio.exceptions import ApplicationError, WorkflowAlreadyStartedError
+from temporalio.service import RPCError, RPCStatusCode
 
 from ..activities.payloads import pack, unpack
 from ..activities.salvage import salvage
@@ -47,14 +51,24 @@ class Address:
 
         await self._deliver(send)
 
-    async def update(self, message: Message) -> TurnState:
-        """Returns when the message's turn ends or waits, in one round trip. It needs a worker."""
+    async def update(self, message: Message) -> TurnState | None:
+        """Returns when the message's turn ends or waits, in one round trip. It needs a worker.
+
+        None means that the message may not have arrived.
+        """
 
         async def send(start: RawValue, options: dict[str, Any]) -> TurnState:
             operation = WithStartWorkflowOperation[Any, Any](protocol.AGENT, start, **options)
-            raw = await self.client.execute_update_with_start_workflow(  # pyright: ignore[reportUnknownMemberType]
-                protocol.MESSAGE, pack(message), start_workflow_operation=operation, result_type=RawValue
-            )
+            try:
+                raw = await self.client.execute_update_with_start_workflow(  # pyright: ignore[reportUnknownMemberType]
+                    protocol.MESSAGE, pack(message), start_workflow_operation=operation, result_type=RawValue
+                )
+            except BaseException:
+                # The operation holds the same error, which asyncio would log if nobody took it.
+                with contextlib.suppress(BaseException):
+                    async with asyncio.timeout(0):
+                        await operation.workflow_handle()
+                raise
             return unpack(TurnState, raw)
 
         try:
@@ -62,6 +76,12 @@ class Address:
         except WorkflowUpdateFailedError as error:
             if isinstance(error.cause, ApplicationError) and error.cause.type == protocol.REFUSED:
                 raise Refused(error.cause.message) from None
+            return TurnState(state="working")  # The run took it, and was then ended from outside.
+        except WorkflowUpdateRPCTimeoutOrCancelledError:
+            return None
+        except RPCError as error:
+            if error.status in (RPCStatusCode.RESOURCE_EXHAUSTED, RPCStatusCode.ABORTED):
+                return None  # Temporal allows few updates in flight.
             raise
 
     async def _deliver(self, send: Callable[[RawValue, dict[str, Any]], Awaitable[T]]) -> T:

@@ -66,6 +66,10 @@ class Spec(Wire):
     budget: Budget = Budget.model_construct()
     idle: float = 30 * 86400
 
+    def replace(self, **changes: Any) -> "Spec":
+        """A plain copy would keep what the properties below have cached."""
+        return Spec.model_construct(**{name: getattr(self, name) for name in Spec.model_fields} | changes)
+
     @cached_property
     def digest(self) -> str:
         return digest(self.encode())

@@ -111,6 +111,13 @@ class Transcript:
             variables = merged(variables, entry.variables)
         return Transcript(self.entries + added, self.marks + tuple(marks), head, size, variables)
 
+    @property
+    def unanswered(self) -> list[Call]:
+        """The calls that have no result yet."""
+        answered = {entry.call for entry in self.entries if isinstance(entry, Result)}
+        plans = (entry for entry in self.entries if isinstance(entry, Plan))
+        return [call for plan in plans for call in plan.calls if call.id not in answered]
+
     def cut_point(self, keep: int) -> int:
         """The first index from which at most `keep` bytes remain, never between a call and its result."""
         left = self.size

@@ -87,6 +87,8 @@ async def _through_gate(
             await agent.jobs.room_for(len(packed.payload.data))
         if stop := agent.tree.stopped:
             return await _decide(step, call, stop, outcomes.STOPPED[stop])
+        if over := history_spent():
+            return await _decide(step, call, "over_budget", outcomes.out_of(over))
         branch.write = write
         try:
             called = unpack(Called, await _call_activity(step, offer, job, packed, local))
@@ -123,8 +125,8 @@ async def _through_gate(
 async def _call_activity(step: Step, offer: Offer, job: CallJob, packed: RawValue, local: bool) -> RawValue:
     jobs, write = step.agent.jobs, offer.effect != "read"
     summary = f"{_VERBS[offer.kind]} {code_span(offer.name)}"
-    # The activity keeps to the tool's own timeout, and needs a moment more to report that.
-    timeout = offer.timeout + 10
+    # The activity keeps to the tool's own timeout. It may first have to start an MCP server.
+    timeout = offer.timeout + 40
     if local:
         return await jobs.inline(protocol.CALL, job, summary, timeout)
     running = jobs.start(protocol.CALL, packed, summary, timeout, 1 if job.once else ATTEMPTS, patient=write)

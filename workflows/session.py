@@ -9,7 +9,7 @@ from ..core import limits
 from ..core.outcomes import STOPPED
 from ..core.protocol import ANSWER, Message, Note, Open, Queued, Report, Resolution, Scope, Start, State, TurnState
 from ..core.requests import Answer, consents
-from ..core.transcript import Plan, Said, merged
+from ..core.transcript import Plan, Result, Said, merged
 from ..core.wire import size
 from . import observe
 from .loop import Turn
@@ -78,6 +78,9 @@ class Session:
         agent, info = self._agent, workflow.info()
         # After a reset, Temporal delivers again the messages that came later, and those may be queued.
         reset = info.run_id if info.run_id != info.original_execution_run_id else self._carried.reset
+        # A run that was terminated is asked for its state in the middle of a turn.
+        lost = Report(status="error", text="The session's workflow was ended from outside during this turn.")
+        ending = [Result(call=each.id, status="unknown", text=lost.text) for each in agent.transcript.unanswered]
         return State(
             agent=agent.name if self.admitted else "",
             origin=self._origin,
@@ -85,13 +88,13 @@ class Session:
             reset=reset if self._queue else "",
             idle=self._idle,
             user=self._user,
-            entries=list(agent.transcript.plus(self._notes).trimmed(limits.TRANSCRIPT).entries),
+            entries=list(agent.transcript.plus([*ending, *self._notes]).trimmed(limits.TRANSCRIPT).entries),
             counters=agent.counters,
             blocks=agent.tree.unknown,
             turns=self._turns,
             queue=self._queue,
             messages=self._messages,
-            reports=self._reports,
+            reports=self._reports | ({self._current: lost} if self._current else {}),
         )
 
     def standing(self, message_id: str) -> TurnState:
