@@ -47,7 +47,9 @@ class Reader:
         """In the order written. A child gets only those that fit it, unless none does."""
         whole = Intent(Piece(0, len(message)), self.route(message))
         pieces = phrasing.pieces(message, _PIECES)
-        found = self._split(message, pieces, whole.route) if pieces[1:] else []
+        # "Never mind" may take back all that came before it, so it stays with all of it.
+        splits = pieces[1:] and not phrasing.FORBIDS.search(message[-100:])
+        found = self._split(message, pieces, whole.route) if splits else []
         fitting = [each for each in found if each.route.name]
         if self._view.root:
             return found if fitting else [whole]
@@ -132,11 +134,8 @@ class Reader:
                     # "Also" says that what came before was a request too, however it was put.
                     lead = Piece(0, pieces[index - 1].end)
                     led = self.route(message[: lead.end])
-                    if (
-                        piece.marked
-                        and led.name not in (None, route.name)
-                        and not phrasing.is_condition(message[: lead.end])
-                    ):
+                    apart = piece.marked and not phrasing.is_condition(message[: lead.end])
+                    if apart and led.name not in (None, route.name):
                         found.append(Intent(lead, led))
                 found.append(Intent(piece if found else replace(piece, start=0), route))
             elif found:

@@ -117,19 +117,27 @@ class _Step:
         fallback = next((each.name for each in self.spec.choices if each.name == self.spec.fallback), None)
         for intent in intents:
             text, name = message[intent.piece.start : intent.piece.end], intent.route.name or fallback
+            earlier = next((at for at, task in enumerate(tasks) if task.name == name), None)
             if name is None:
                 self.notes.append(answers.cannot_help(self.spec, text if intents[1:] else ""))
-            # These get the whole message, so a second call would do everything twice.
-            elif not (self._gets_message(name) and any(task.name == name for task in tasks)):
+            elif earlier is not None and self._joins(name, text):
+                tasks[earlier] = tasks[earlier].replace(text=f"{tasks[earlier].text}\n{text}")
+            else:
                 rival = intent.route.rival or ""
                 tasks.append(Task(text=text, name=name, rival=rival, follows=intent.piece.follows))
         # "Delete record 4. No, wait, delete record 5" casts doubt on the first part too.
         doubted = {task.name for task in tasks if self.reader.mood(task.text, task.name) != "order"}
         return [task.replace(confirm="unsure") if task.name in doubted else task for task in tasks]
 
-    def _gets_message(self, name: str) -> bool:
+    def _joins(self, name: str, text: str) -> bool:
+        """Whether a second request to a choice goes in the first one's call.
+
+        It does if the choice gets the whole message anyway, or is an agent that must see a change of mind.
+        """
         offer = self.spec.by_name[name]
-        return name == self.spec.fallback or (offer.kind == "agent" and not _takes_task(offer))
+        return name == self.spec.fallback or (
+            offer.kind == "agent" and (not _takes_task(offer) or phrasing.qualifies(text))
+        )
 
     def _resume(self, last: list[tuple[Call, Result]]) -> None:
         """Takes in the results of the step before."""
