@@ -1,0 +1,1 @@
+"""Retinue beside other Temporal agent runtimes. Run it with `make bench DATA=<folder> OUT=<file.json>`."""
