@@ -3,13 +3,14 @@
 import asyncio
 import contextvars
 import logging
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..core.catalog import Catalog, Choice, McpSource
-from ..core.errors import ToolError
+from ..core.errors import RetinueError, ToolError
 from ..core.spec import Offer, Spec
 from .home import home
 from .local_planner import LocalPlanner
@@ -98,8 +99,18 @@ class Resources:
         """Loads what the first turn will need."""
         catalog = await self.catalog()
         specs = [catalog.spec(agent) for agent in catalog.agents if catalog.queue_of(agent) == self._task_queue]
+        for folder in catalog.knowledge_folders:
+            # A daemon, since a first index can take minutes and loses nothing if it is cut short.
+            threading.Thread(target=self._refresh, args=[folder], daemon=True).start()
         await self.models.warm([spec.model for spec in specs if spec.model])
         await self.local_planner.warm(catalog, [spec for spec in specs if spec.model is None])
+
+    def _refresh(self, folder: str) -> None:
+        try:
+            for source, cause in self.index(folder).refresh().skipped.items():
+                log.info("Skipped %r in %s: %s", source, folder, cause)
+        except RetinueError as error:
+            log.error("Cannot index %s: %s", folder, error)
 
     async def close(self) -> None:
         await self.mcp.close()

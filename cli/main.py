@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from . import archive, audit, chat, check, codec, requests, serve, sessions, starting, workers
+from . import archive, audit, chat, check, codec, indexing, requests, serve, sessions, starting, workers
 from .common import Options, command
 
 
@@ -13,7 +13,7 @@ def build() -> typer.Typer:
     app.callback()(command(retinue))
     for function in (starting.demo, workers.dev, workers.worker, serve.serve):
         app.command()(command(function))
-    for function in (starting.init, starting.schema, check.check):
+    for function in (starting.init, starting.schema, check.check, indexing.index):
         app.command()(command(function, offline=True))
     for function in (
         *(sessions.run, sessions.start, sessions.wait, chat.chat),

@@ -6,6 +6,7 @@ import typer
 
 from .codec import codec_for_ui
 from .common import Options
+from .indexing import refresh
 from .monitoring import LogFormat, LogLevel, MetricsAddress, log, monitor
 
 TaskQueues = Annotated[
@@ -52,6 +53,8 @@ async def worker(
         queues = task_queues or known
         if unknown := set(queues) - set(known):
             raise RetinueError(f"No agent runs on {min(unknown)!r}. The file's task queues: {', '.join(known)}.")
+        if options.interactive:
+            refresh(project)
         await running.enter_async_context(serving(space.client.temporal, project, queues))
         lines = [f"Serving {', '.join(project.current().agents)} on the task queue {', '.join(queues)}."]
         if space.server:

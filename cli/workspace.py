@@ -20,6 +20,7 @@ from ..core.definitions import Definitions
 from ..core.errors import RetinueError
 from ..core.protocol import DEFAULT_QUEUE
 from .common import Options
+from .indexing import refresh
 
 if TYPE_CHECKING:
     from ..activities.project import Project
@@ -103,6 +104,8 @@ class Workspace:
         from ..worker import serving
 
         project = project or self.project(file)
+        if self.options.interactive:
+            refresh(project)
         catalog = project.current()
         queues = list({task_queue, *catalog.task_queues} - self._served)
         self._served |= set(queues)

@@ -78,6 +78,10 @@ class Catalog:
     def task_queues(self) -> list[str]:
         return list(dict.fromkeys(map(self.queue_of, self.agents)))
 
+    @property
+    def knowledge_folders(self) -> list[str]:
+        return list(dict.fromkeys(each.folder for agent in self.agents.values() for each in agent.knowledge.values()))
+
     @cached_property
     def choices(self) -> dict[str, dict[str, Choice]]:
         """By agent, then by name."""
