@@ -1,7 +1,6 @@
 """Links to an agent on the A2A SDK's own server."""
 
 import asyncio
-import json
 
 import pytest
 from a2a.helpers import get_data_parts, get_message_text
@@ -9,8 +8,6 @@ from a2a_remote import remote_agent
 from starlette.responses import RedirectResponse, Response
 from support import edit, histories, until
 
-from retinue.activities.payloads import unpack
-from retinue.core.protocol import Called, Note
 from retinue.testing import call
 
 TOKEN = "partner-token-4471"
@@ -51,16 +48,8 @@ def linked(retinue, write_project, remote):
 
 
 async def recorded(agents, session):
-    """The last result of a call, as history holds it."""
-    results = []
-    for event in (await histories(agents.temporal, session))[0].events:
-        payloads = [*event.activity_task_completed_event_attributes.result.payloads]
-        if "result" in (details := event.marker_recorded_event_attributes.details):
-            payloads += details["result"].payloads
-        for payload in payloads:
-            if "result" in json.loads(payload.data):
-                results.append(unpack(Note if details else Called, payload).result)
-    return results[-1]
+    """The last result of a call, as the audit shows it."""
+    return [event for event in await agents.audit(session) if event.kind == "result"][-1]
 
 
 @pytest.mark.parametrize("remote", ["JSONRPC", "HTTP+JSON"], indirect=True)
