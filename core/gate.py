@@ -7,7 +7,6 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any
 
-from . import outcomes
 from .authority import rule_on
 from .catalog import Catalog, Choice
 from .decisions import Tally
@@ -121,8 +120,6 @@ class Gate:
             return False
 
     def _end(self, status: Status, text: str) -> Result:
-        if self.resume:
-            return outcomes.unknown(self.job.call.id, f"the gate then stopped it. {text}", self.resume)
         return Result(call=self.job.call.id, status=status, text=text)
 
 

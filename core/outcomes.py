@@ -42,12 +42,9 @@ def reported(call: str, report: Report) -> Result:
 
 def declined(call: str, settled: Settled) -> Result | None:
     """The result of a call whose request did not end in its favour."""
-    request = settled.opened.request
     match settled.ending:
         case "approved" | "answered":
             return None
-        case ending if request.resume:
-            return unknown(call, f"its {request.kind} ended as {ending}. The task may still be open.", request.resume)
         case "rejected":
             reason = f" Their reason: {settled.text}" if settled.text else ""
             text = f"A person declined this call, so it did not run.{reason}"

@@ -15,7 +15,7 @@ from ..core.transcript import Call, Result, Status, merged
 from ..core.wire import Values, cut
 from . import children, observe
 from .encrypted import lacked_key
-from .jobs import cause, history_spent
+from .jobs import cause, history_spent, last_heard
 from .state import Step
 from .tree import Branch
 
@@ -27,7 +27,7 @@ async def run_call(
     step: Step, branch: Branch, call: Call, variables: Values, refusal: str | None = None, in_topic: bool = False
 ) -> Result:
     """Always gives a result, and leaves it in history. With a `refusal`, the call is over budget."""
-    branch.call, branch.heard = call.id, False
+    branch.call, branch.heard, branch.begun = call.id, False, None
     offer = step.spec.by_name.get(call.name)
     if offer is None or (offer.hidden and not in_topic):
         valid = ", ".join(each.name for each in step.spec.choices) or "none"
@@ -48,14 +48,19 @@ async def run_call(
         stop = step.agent.tree.stopped
         why = cause(error)
         if branch.write:
-            result = outcomes.unknown(call.id, why)
+            result = outcomes.unknown(call.id, why + last_heard(error), branch.begun)
         else:
             result = Result(call=call.id, status=stop or "error", text=outcomes.STOPPED[stop] if stop else why)
         await _note(step, call, result)
     finally:
         branch.write = None
         branch.below.clear()
-    if result.status == "unknown" and not offer.topic:
+    if offer.topic:
+        return result  # It only passes on how its own calls ended.
+    if branch.begun and result.status not in ("ok", "unknown"):
+        why = f"the call then ended as {result.status}. The task may still be open."
+        result = await _note(step, call, outcomes.unknown(call.id, why, branch.begun))
+    if result.status == "unknown":
         step.agent.tree.block([this])
     return result
 
@@ -102,6 +107,7 @@ async def _through_gate(
         if called.result:
             agent.returned.add(call.id)
             return called.result
+        branch.begun = (called.request and called.request.resume) or branch.begun
         if stop := agent.tree.stopped:
             return await _decide(step, call, stop, outcomes.STOPPED[stop])
         if called.steps:
@@ -116,7 +122,7 @@ async def _through_gate(
         assert called.request
         settled.append(await children.ask(step, branch, called.request))
         if result := outcomes.declined(call.id, settled[-1]):
-            if result.status in ("rejected", "expired"):
+            if result.status in ("rejected", "expired") and not branch.begun:
                 agent.tree.block([this.replace(why="rejected")])
             return await _note(step, call, result)
     return await _decide(step, call, "error", f"Gave up after {len(settled)} requests for one call.")
@@ -175,6 +181,7 @@ async def _decide(step: Step, call: Call, status: Status, text: str) -> Result:
 
 
 async def _note(step: Step, call: Call, result: Result) -> Result:
+    step.agent.returned.discard(call.id)
     await step.agent.jobs.note(Note(result=result), f"{code_span(call.name)}: {result.status}")
     return result
 

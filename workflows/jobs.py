@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from temporalio import workflow
 from temporalio.common import RawValue, RetryPolicy
-from temporalio.exceptions import ActivityError, ChildWorkflowError, FailureError
+from temporalio.exceptions import ActivityError, ChildWorkflowError, FailureError, TimeoutError
 
 from ..activities.payloads import pack, plain
 from ..core import limits, protocol
@@ -90,3 +90,9 @@ def cause(error: BaseException) -> str:
     if isinstance(wrapped, FailureError) and wrapped.failure:
         plain(wrapped.failure.encoded_attributes)
     return cut(getattr(wrapped, "message", None) or repr(wrapped), 4 * limits.KB)
+
+
+def last_heard(error: BaseException) -> str:
+    """What an activity last showed before its worker fell silent, such as the ID of an A2A task."""
+    details = error.__cause__.last_heartbeat_details if isinstance(error.__cause__, TimeoutError) else ()
+    return "".join(f". Last heard: {cut(str(each), 2 * limits.KB)}" for each in details)

@@ -13,6 +13,7 @@ from ..activities.payloads import pack
 from ..core import protocol
 from ..core.budget import Usage
 from ..core.protocol import Block, Caller, Open, Order, Progress, Remains
+from ..core.requests import RemoteTask
 from ..core.wire import Wire
 
 T = TypeVar("T")
@@ -29,6 +30,8 @@ class Branch:
     heard: bool = False
     asked: int = 0
     """Rises whenever a request is seen open, here or below. Only `observe` reads it, as it does the tree's."""
+    begun: RemoteTask | None = None
+    """The A2A task that the call has begun, after which no ending can say that nothing was done."""
     write: Block | None = None
     """The write in flight, as the block that it becomes if its outcome is lost."""
 
