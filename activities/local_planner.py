@@ -228,7 +228,10 @@ class _Step:
             return "", answers.which([offer, self.spec.by_name[task.rival]], again)
         if offer.kind == "knowledge":
             return [{"query": task.text}]
-        slots, reading = self.reader.slots(task.name), self.reader.read(task.text, task.name)
+        slots, given = self.reader.slots(task.name), {TASK: task.text} if _takes_task(offer) else {}
+        if not slots and not task.confirm:
+            return [given]
+        reading = self.reader.read(task.text, task.name)
         several = {key: each for key, each in reading.several.items() if key not in task.answers}
         # Two lists could pair up in many ways, and an agent would be given the whole list with each value.
         if len(several) > 1 or offer.kind == "agent":
@@ -242,7 +245,7 @@ class _Step:
         if task.confirm == "unsure" or (not task.confirm and self._stale(task, known, reading)):
             return "", answers.confirmation(offer, known | several, again)
         each_call = [known | {key: value} for key, listed in several.items() for value in listed] or [known]
-        return [({TASK: task.text} if _takes_task(offer) else {}) | nested(each, slots) for each in each_call]
+        return [given | nested(each, slots) for each in each_call]
 
     def _values(self, task: Task, slots: list[Slot], reading: Reading) -> Iterator[tuple[str, Any]]:
         """Each slot's key and value. None stands for one that must be asked for."""

@@ -18,7 +18,7 @@ async def evaluate(
     ],
     agent: Annotated[str | None, typer.Option(help="Whose planner to score.", show_default="the first")] = None,
     min_accuracy: Annotated[
-        float | None, typer.Option(min=0, max=1, help="Exit with 1 if accuracy is below this fraction.")
+        float | None, typer.Option(ge=0, le=1, help="Exit with 1 if accuracy is below this fraction.")
     ] = None,
 ) -> int:
     """Score an agent's routing on labelled messages. No tool runs."""

@@ -98,7 +98,7 @@ def _header(path: Path, lines: Sequence[str]) -> tuple[int, str, list[str]]:
     """The header's line, delimiter and names. Title rows may stand above it."""
     for number, line in enumerate(lines[:50], 1):
         for delimiter in ",;\t|":
-            cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
+            cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [""])
             names = [cell.strip().casefold() for cell in cells]
             if all(name in names for name in _COLUMNS):
                 if twice := [name for name in _COLUMNS if names.count(name) > 1]:
