@@ -1,5 +1,6 @@
 """`retinue audit`."""
 
+import gc
 import sys
 from typing import Annotated, Literal
 
@@ -19,6 +20,15 @@ async def audit(
     ] = None,
 ) -> None:
     """Show who called whom and why, what crossed, and who decided. It needs no worker."""
+    gc.disable()  # A long audit makes many objects and no garbage.
+    try:
+        await _show(options, workflow_id, only, output)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+async def _show(options: Options, workflow_id: str, only: bool, output: str | None) -> None:
     from pydantic_core import to_json
 
     from .workspace import workspace

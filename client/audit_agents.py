@@ -9,14 +9,21 @@ from pydantic_core import from_json
 
 from ..core import events, limits, outcomes, protocol
 from ..core.budget import Usage, together
-from ..core.protocol import Called, CallJob, Message, Move, Note, PlanJob, Planned, Report, Start
+from ..core.protocol import Called, Caller, CallJob, Message, Move, Note, PlanJob, Planned, Report, Start
 from ..core.spec import Spec
 from ..core.transcript import Call, Citation, Result
+from ..core.wire import Wire
 from .audit_runs import Activity, Run, Unreadable
 from .lookup import activity_context, workflow_context
 
 LOCAL_ACTIVITY = "core_local_activity"
 """The name of the marker in which Temporal's SDK records one."""
+
+
+class _Sent(Wire, extra="ignore"):
+    """A child's `Start`, without the conversation, which is read from the child's own history."""
+
+    caller: Caller | None = None
 
 
 @dataclass
@@ -42,7 +49,8 @@ class _Turn:
     def report(self, text: str) -> Report:
         """What the workflow reported for a plain reply, which it does not record a second time."""
         results = [[*step.values()] for step in self.steps if step]
-        usage = sum([*self.plans, *(together([each.usage for each in step]) for step in results)], Usage())
+        parts = [*self.plans, *(together([each.usage for each in step]) for step in results)]
+        usage = sum(parts, Usage())
         cited: list[Citation] = [each for step in results for result in step for each in result.citations]
         return Report(text=text, usage=usage, citations=list(dict.fromkeys(cited))[: limits.CITATIONS])
 
@@ -149,7 +157,7 @@ class AgentRun(Run):
 
     async def on_child_initiated(self, initiated: Any) -> None:
         if initiated.workflow_type.name == protocol.AGENT:
-            start = await self.decode(Start, initiated.input, workflow_context(self.client, initiated.workflow_id))
+            start = await self.decode(_Sent, initiated.input, workflow_context(self.client, initiated.workflow_id))
             if start.caller:
                 self._children[initiated.workflow_id] = start.caller.call
                 self._tried(start.caller.call, 1, "")

@@ -55,10 +55,12 @@ class Secrets:
 
 
 def _masked_fields(model: Wire, mask: Mask) -> Values:
-    return {name: _masked(value, mask) for name, value in model.__dict__.items() if value and name in _CONTENT}
+    fields = model.__dict__
+    masked = {name: _masked(fields[name], mask) for name in _CONTENT.intersection(fields) if fields[name]}
+    return {name: value for name, value in masked.items() if value != fields[name]}
 
 
 def _masked(value: Any, mask: Mask) -> Any:
     if isinstance(value, Wire):
-        return value.replace(**_masked_fields(value, mask))
+        return value.replace(**changes) if (changes := _masked_fields(value, mask)) else value
     return [_masked(each, mask) for each in cast(list[Any], value)] if isinstance(value, list) else mask.value(value)

@@ -1,7 +1,7 @@
 """Reads one run's history, an event at a time. This much holds for every kind of workflow."""
 
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any, TypedDict
 
 from temporalio.api.common.v1 import Payload
@@ -20,6 +20,7 @@ from .audit_privacy import Secrets
 from .lookup import activity_context, read, workflow_context
 
 UNREADABLE = "Part of this run cannot be decoded. If its worker has a payload codec, give the client the same one."
+_EPOCH = datetime.fromtimestamp(0, UTC)
 
 
 class Place(TypedDict):
@@ -88,8 +89,8 @@ class Run:
         self.agent = ""
         self.items: list[Event | Fork | Join] = []
         self.leads: list[Lead] = []
-        self.began = first.event_time.ToDatetime(UTC)
-        """For a run that a reset made, the time of the reset."""
+        self.now = self.began = first.event_time.ToDatetime(UTC)
+        """A run that a reset made began at the reset."""
         self.context = workflow_context(client, workflow_id)
         self.activities: dict[int, Activity] = {}
         self._event = first
@@ -97,7 +98,10 @@ class Run:
     async def add(self, event: HistoryEvent) -> None:
         """Adds to `items` and `leads` what the run's next event tells."""
         if handler := _HANDLERS.get(event.event_type):
-            self._event = event
+            self._event, self.now = (
+                event,
+                _EPOCH + timedelta(0, event.event_time.seconds, event.event_time.nanos // 1000),
+            )
             try:
                 await getattr(self, handler)(attributes(event))
             except Unreadable as error:
@@ -106,10 +110,6 @@ class Run:
 
     async def finish(self) -> None:
         """There are no more events, for now or for good."""
-
-    @property
-    def now(self) -> datetime:
-        return self._event.event_time.ToDatetime(UTC)
 
     @property
     def here(self) -> Place:

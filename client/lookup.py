@@ -44,7 +44,11 @@ async def describe_session(client: Client, session: str) -> WorkflowExecutionDes
 
 async def read(client: Client, kind: type[W], payload: Payload, context: SerializationContext) -> W:
     """Decodes a payload from history through the client's codec."""
-    [raw] = await client.data_converter.with_context(context).decode([payload], [RawValue])
+    converter = client.data_converter
+    # An audit reads thousands, and most have nothing to undo.
+    if not (converter.payload_codec or converter.external_storage or payload.external_payloads):
+        return unpack(kind, payload)
+    [raw] = await converter.with_context(context).decode([payload], [RawValue])
     return unpack(kind, raw)
 
 
