@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from . import archive, audit, chat, check, codec, indexing, requests, serve, sessions, starting, workers
+from . import archive, audit, chat, check, codec, evaluate, indexing, requests, serve, sessions, starting, workers
 from .common import Options, command
 
 
@@ -15,6 +15,7 @@ def build() -> typer.Typer:
         app.command()(command(function))
     for function in (starting.init, starting.schema, check.check, indexing.index):
         app.command()(command(function, offline=True))
+    app.command("eval")(command(evaluate.evaluate, offline=True))
     for function in (
         *(sessions.run, sessions.start, sessions.wait, chat.chat),
         *(requests.inbox, requests.approve, requests.reject, requests.answer),

@@ -162,3 +162,16 @@ async def test_an_agent_that_never_gives_its_outputs_fails(agents):
     agents.model.script("front", call("pricer", task="Price it"))
     agents.model.script("pricer", "It is cheap.")
     assert "pricer ended without its outputs" in (await converse(agents, "Price")).reply
+
+
+async def test_a_direct_reply_drops_no_other_intent_of_the_local_planner(retinue, write_project):
+    text = """
+        agents:
+          front:
+            topics:
+              hours: {description: Tell the opening hours., reply: direct, steps: [{say: We open at nine.}]}
+              parking: {description: Explain where to park a car., reply: direct, steps: [{say: Park out back.}]}
+    """
+    agents = await retinue(write_project(text), scripted=False)
+    reply = (await agents.run("What are your opening hours? Also, where can I park my car?")).reply
+    assert ("We open at nine." in reply, "Park out back." in reply) == (True, True)

@@ -80,7 +80,9 @@ class Turn:
                 continue
 
             results = await self._step(spec, plan.calls, allowance)
-            if report := self._direct(spec, plan.calls, results):
+            # The local planner keeps state only while the message has more for it to do or say.
+            unfinished = spec.model is None and plan.opaque
+            if not unfinished and (report := self._direct(spec, plan.calls, results)):
                 agent.add(Said(role="agent", text=report.text))
                 return report
 
