@@ -9,7 +9,6 @@ from typing import TypeVar
 from temporalio.api.common.v1 import Payload
 from temporalio.common import RawValue
 
-from ..core.display import one_line
 from ..core.errors import RetinueError
 from ..core.wire import Wire
 
@@ -24,7 +23,7 @@ class MissingKey(RetinueError):
 
     def __init__(self, payload: Payload) -> None:
         super().__init__(
-            f"Cannot decrypt data that was encrypted with the key {one_line(key_of(payload)[0][:8])}. "
+            f"Cannot decrypt data that was encrypted with the key {key_of(payload)[0][:8]!r}. "
             f"Add that key to {KEYS} for this process."
         )
 

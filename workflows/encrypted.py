@@ -3,9 +3,12 @@
 Anything but a signal raises `MissingKey`, which must fail the workflow task so that another worker can try it.
 """
 
+import asyncio
+import logging
 from collections.abc import Awaitable, Callable, Sequence
 
 from temporalio import workflow
+from temporalio.api.common.v1 import Payload
 from temporalio.common import RawValue
 from temporalio.exceptions import ActivityError, ApplicationError
 
@@ -14,12 +17,15 @@ from ..activities.payloads import MissingKey, is_encrypted
 PAUSE = 2
 """Seconds before an activity that went to a worker without the key is sent again."""
 
+log = logging.getLogger("retinue")
+
 
 class Signals:
     """Sets aside the signals that cannot be decrypted, so that a stray one never stops a workflow."""
 
     def __init__(self) -> None:
         self._count = 0
+        self._guard: asyncio.Task[None] | None = None
 
     def readable(self, args: Sequence[RawValue]) -> bool:
         """Workers may hold different keys, so the first to see a signal decides, and a marker binds the rest."""
@@ -29,9 +35,18 @@ class Signals:
         if (locked or workflow.unsafe.is_replaying()) and workflow.patched(marker):
             workflow.logger.warning("A signal is refused, because it cannot be decrypted")
             return False
-        if locked:
-            raise MissingKey(locked)
-        return True
+        if locked and not self._guard:
+            # Another worker read it, or the run was terminated before any did and is replayed only for a query.
+            log.warning("%s cannot go on in this worker. %s", workflow.info().workflow_id, MissingKey(locked))
+            self._guard = asyncio.create_task(workflow.wait_condition(lambda: _only_replaying(locked)))
+        return not locked
+
+
+def _only_replaying(locked: Payload) -> bool:
+    """A condition that is never met, and that fails the workflow task as soon as it could change anything."""
+    if not workflow.unsafe.is_replaying():
+        raise MissingKey(locked)
+    return False
 
 
 async def with_key(run: Callable[[], Awaitable[RawValue]]) -> RawValue:
