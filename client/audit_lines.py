@@ -110,8 +110,8 @@ def _words(event: Event) -> tuple[str, str, Tone]:
             text = joined(quoted(event.text), _pairs(event.outputs), *cost(event.total))
             return "reply" if ok else event.status, text, "plain" if ok else "bad"
         case events.Request():
-            who = f"{event.quorum} of {', '.join(map(name, event.by))}" if event.by else name(event.user)
-            return event.request, f"asked of {who}: {quoted(event.question or event.why)}", "open"
+            who = f"needs {event.quorum} of {', '.join(map(name, event.by))}" if event.by else f"for {name(event.user)}"
+            return event.request, f"{who}: {quoted(event.question or event.why)}", "open"
         case events.Decision():
             text = joined(f"by {name(event.by)}", "signed", event.reason and quoted(event.reason))
             return ("approved", text, "good") if event.verdict == "approve" else ("rejected", text, "bad")
