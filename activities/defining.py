@@ -1,20 +1,27 @@
 """Turns a typed function into a Temporal activity that keeps its heartbeat going."""
 
 import asyncio
+import logging
+import os
 import time
+import traceback
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from typing import Any
 
 from temporalio import activity
 from temporalio.common import RawValue
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
+from ..core.display import one_line
 from ..core.wire import Wire
-from .encryption import unlogged
+from .encryption import IN_CLEAR
 from .observations import begin
-from .payloads import W, pack, unpack
+from .payloads import KEYS, W, pack, unpack
 
 BEAT = 2.0
+
+log = logging.getLogger("retinue")
 
 
 class Pulse:
@@ -35,6 +42,8 @@ class Pulse:
         self._timer.cancel()
 
     def _beat(self) -> None:
+        if activity.info().is_local:
+            return  # Temporal takes no heartbeat from it, and would log a warning.
         activity.heartbeat(*self._details)
         self._last = time.monotonic()
         self._in(BEAT)
@@ -50,9 +59,30 @@ def define(name: str, kind: type[W], function: Callable[[W], Awaitable[Wire]]) -
         Pulse.current.set(pulse := Pulse())
         try:
             begin(job := unpack(kind, raw))
-            with unlogged(name):
-                return pack(await function(job))
+            return pack(await function(job))
+        except Exception as error:
+            raise _logged(name, error) from None
         finally:
             pulse.stop()
 
     return run
+
+
+def _logged(name: str, error: Exception) -> ApplicationError:
+    """Logs a fault in place of the SDK, which would print a provider's refusal as a crash, and in clear."""
+    expected = isinstance(error, ApplicationError)
+    fault = error if expected else ApplicationError(str(error), type=type(error).__name__)
+    if fault.category != ApplicationErrorCategory.BENIGN:
+        # The message may quote a user.
+        hidden = KEYS in os.environ and fault.type not in IN_CLEAR
+        message = "`retinue audit` has the message." if hidden else one_line(fault.message)
+        frames = "" if expected else "\n" + "".join(traceback.format_tb(error.__traceback__))
+        log.warning("%s failed with %s: %s%s", name, fault.type or "an error", message, frames)
+    return ApplicationError(
+        fault.message,
+        *fault.details,
+        type=fault.type,
+        non_retryable=fault.non_retryable,
+        next_retry_delay=fault.next_retry_delay,
+        category=ApplicationErrorCategory.BENIGN,
+    )

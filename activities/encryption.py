@@ -1,15 +1,12 @@
 """Encrypts payloads and failure messages with the keys in `RETINUE_ENCRYPTION_KEYS`."""
 
 import base64
-import contextlib
 import dataclasses
 import hmac
-import logging
 import os
 import re
 import secrets
-import traceback
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from typing import Self
 
 from cryptography.exceptions import InvalidTag
@@ -25,7 +22,6 @@ from temporalio.converter import (
     SerializationContext,
     WithSerializationContext,
 )
-from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from ..core import protocol
 from ..core.errors import RetinueError
@@ -35,9 +31,7 @@ from .payloads import ENCRYPTED, KEYS, MissingKey, is_encrypted, key_of
 NONCE = 12
 
 # Their messages hold no user's data, and are for someone who may have no key.
-_IN_CLEAR = (MissingKey.__name__, protocol.REFUSED)
-
-log = logging.getLogger("retinue")
+IN_CLEAR = (MissingKey.__name__, protocol.REFUSED)
 
 
 class Key:
@@ -145,29 +139,6 @@ def require_encryption(client: Client) -> None:
         )
 
 
-@contextlib.contextmanager
-def unlogged(activity_name: str) -> Generator[None]:
-    """While encryption is on, keeps a fault's message, which may quote a user, out of the SDK's log."""
-    try:
-        yield
-    except Exception as error:
-        fault = (
-            error if isinstance(error, ApplicationError) else ApplicationError(str(error), type=type(error).__name__)
-        )
-        if KEYS not in os.environ or fault.type in _IN_CLEAR or fault.category == ApplicationErrorCategory.BENIGN:
-            raise
-        frames = "".join(traceback.format_tb(error.__traceback__))
-        log.warning("%s failed with %s. `retinue audit` has the message.\n%s", activity_name, fault.type, frames)
-        raise ApplicationError(
-            fault.message,
-            *fault.details,
-            type=fault.type,
-            non_retryable=fault.non_retryable,
-            next_retry_delay=fault.next_retry_delay,
-            category=ApplicationErrorCategory.BENIGN,
-        ) from None
-
-
 def _hiding_messages(base: type[FailureConverter]) -> type[FailureConverter]:
     """Temporal's own class for this would replace the user's."""
 
@@ -180,7 +151,7 @@ def _hiding_messages(base: type[FailureConverter]) -> type[FailureConverter]:
 
 def _hide(failure: Failure) -> None:
     """Moves each message and stack trace into the payload that codecs see, as Temporal's SDKs and UI expect."""
-    if failure.application_failure_info.type not in _IN_CLEAR:
+    if failure.application_failure_info.type not in IN_CLEAR:
         if not failure.HasField("encoded_attributes"):
             data = canonical({"message": failure.message, "stack_trace": failure.stack_trace})
             failure.encoded_attributes.CopyFrom(Payload(metadata={"encoding": b"json/plain"}, data=data))

@@ -26,7 +26,7 @@ log = logging.getLogger("retinue.events")
 class Place:
     """An agent's turn, or one part of it. Any worker derives the same trace and span IDs from it."""
 
-    scope: Scope
+    scope: Scope = field(repr=False)  # It names the user, and log records carry this object.
     workflow_id: str
     part: str = ""
 

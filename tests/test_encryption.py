@@ -162,7 +162,7 @@ async def test_planted_secrets_show_only_with_encryption_off(
     records = [path.read_bytes() for path in home("archive").rglob("chain/*")]
     archive = b"".join(seal + gzip.decompress(rest) for seal, _, rest in (each.split(b"\n", 2) for each in records))
     [result] = [path.read_bytes() for path in home("results").rglob("*") if path.is_file()]
-    logs = "".join([caplog.text, *capfd.readouterr()])
+    logs = "".join([caplog.text, *(repr(vars(each)) for each in caplog.records), *capfd.readouterr()])
 
     def found(data):
         return {name for name in PLANTED if f"HUSH-{name}".encode() in data}
