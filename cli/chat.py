@@ -1,5 +1,6 @@
 """`retinue chat`."""
 
+import logging
 import secrets
 import sys
 
@@ -22,6 +23,8 @@ async def chat(
 
     if options.json:
         raise RetinueError("chat has no JSON form. Use `retinue run -o json` for each message.")
+    # A worker in this process would log each failed attempt over the reply. The steps tell of them.
+    logging.getLogger("temporalio.activity").setLevel(logging.ERROR)
     session = session or f"s-{secrets.token_hex(5)}"
     async with workspace(options) as space:
         sending = await message_options(space, session, agent, user, var, permissions)

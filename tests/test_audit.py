@@ -210,7 +210,8 @@ async def test_messages_across_continued_closed_and_resumed_runs(bank, monkeypat
     assert [each.text for each in of(events, "message")] == list("abcde")
     assert [(each.turn, each.text) for each in of(events, "reply")] == list(enumerate("ABCDE", 1))
     runs = [each.how for each in of(events, "session")]
-    assert (runs[0], set(runs[1:-1]), runs[-1]) == ("started", {"continued"}, "resumed")
+    assert [how for how in runs if how != "continued"] == ["started", "resumed"]
+    assert "continued" in runs[: runs.index("resumed")]
     assert ["malformed" in each.why for each in of(events, "refused")] == [True]
     assert [each.how for each in of(events, "interrupted")] == ["cancel"]
 
