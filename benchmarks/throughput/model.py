@@ -100,7 +100,10 @@ def main(folder: str, port: str) -> None:
         read, written = len(body) // 4, len(to_json(message)) // 4
         reason = "tool_calls" if "tool_calls" in message else "stop"
         completion = {
-            "id": "chatcmpl-scripted", "object": "chat.completion", "created": 1735689600, "model": MODEL,
+            "id": "chatcmpl-scripted",
+            "object": "chat.completion",
+            "created": 1735689600,
+            "model": MODEL,
             "choices": [{"index": 0, "finish_reason": reason, "message": message}],
             "usage": {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written},
         }

@@ -50,7 +50,7 @@ class Rig:
         calls = {name: count - calls[name] for name, count in (await self.calls()).items()}
         expected = {name: sum(getattr(each, name) for each in sessions) for name in calls}
         if calls != expected:
-            raise Failed(f"The calls made were {calls}, not {expected}.{self._logs()}")
+            raise self._failed(f"The calls made were {calls}, not {expected}.")
         history = Counter[str]()
         for name in named:
             await _add_history(self.temporal, name, None, history)
@@ -78,15 +78,16 @@ class Rig:
             return {"model_calls": await response.json(), "tool_calls": (self.folder / "tally").stat().st_size}
 
     async def watching(self, work: Awaitable[Any]) -> Any:
-        """Gives up as soon as a process ends. Any fault comes with the end of each process's log."""
+        """Gives up as soon as a process ends."""
         task = asyncio.ensure_future(work)
         try:
             while not (await asyncio.wait([task], timeout=0.5))[0]:
-                if ended := [name for name, process in self.processes.items() if process.poll() is not None]:
-                    raise Failed(f"The {ended[0]} has stopped.")
+                self._check_alive()
             return task.result()
+        except Failed:
+            raise
         except Exception as error:
-            raise Failed(f"{error if isinstance(error, Failed) else repr(error)}{self._logs()}") from error
+            raise self._failed(repr(error)) from error
         finally:
             task.cancel()
 
@@ -124,7 +125,7 @@ class Rig:
                     async with asyncio.timeout(TURN_TIMEOUT):
                         reply = await self.runtime.send(self.client, name, session.agent, text, not at)
                     if reply != expected:
-                        raise Failed(f"The reply to {text!r:.100} was {reply!r:.200}, not {expected!r:.200}.")
+                        raise self._failed(f"The reply to {text!r:.100} was {reply!r:.200}, not {expected!r:.200}.")
 
         try:
             async with asyncio.TaskGroup() as users:
@@ -135,14 +136,22 @@ class Rig:
 
     def _cpu(self) -> dict[str, float]:
         """Seconds used so far by each process, with its threads and children."""
+        self._check_alive()
         roots = {name: psutil.Process(process.pid) for name, process in self.processes.items()}
         trees = {name: [root, *root.children(recursive=True)] for name, root in roots.items()}
         used = {name: sum(sum(each.cpu_times()[:4]) for each in tree) for name, tree in trees.items()}
         return used | {"driver": time.process_time()}
 
-    def _logs(self) -> str:
+    def _check_alive(self) -> None:
+        for name, process in self.processes.items():
+            if process.poll() is not None:
+                raise self._failed(f"The {name} has stopped with status {process.returncode}.")
+
+    def _failed(self, why: str) -> Failed:
+        """With the end of each process's log."""
         ends = {name: (self.folder / f"{name}.log").read_text(errors="replace").splitlines() for name in self.processes}
-        return "".join(f"\n  {name}: {line[:600]}" for name, lines in ends.items() for line in lines[-12:] if line)
+        shown = [f"  {name}: {line[:600]}" for name, lines in ends.items() for line in lines[-12:] if line]
+        return Failed("\n".join([why, *shown]))
 
 
 @contextlib.asynccontextmanager
