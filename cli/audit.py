@@ -19,7 +19,7 @@ async def audit(
         typer.Option("--output", "-o", help="A tree, a JSON list, JSON Lines or one page.", show_default="text"),
     ] = None,
 ) -> None:
-    """Show who called whom and why, what crossed, and who decided. It needs no worker."""
+    """Show who called whom, what crossed, and who decided. It needs no worker."""
     gc.disable()  # A long audit makes many objects and no garbage.
     try:
         await _show(options, workflow_id, only, output)

@@ -16,7 +16,7 @@ async def chat(
     var: Variables = None,
     permissions: Permissions = None,
 ) -> None:
-    """Converse with an agent, and see its steps and reply as they come. Ctrl-C stops a turn; Ctrl-D leaves."""
+    """Converse with an agent. Its steps and reply show as they come. Ctrl-C stops a turn; Ctrl-D leaves."""
     from ..core.errors import RetinueError
     from .conversation import Conversation
     from .workspace import workspace

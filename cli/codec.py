@@ -26,7 +26,7 @@ async def codec(
     port: Annotated[int, typer.Option(ge=0, le=65535, help="0 picks a free one.")] = 8081,
     host: Annotated[str, typer.Option(help="Any but loopback needs RETINUE_CODEC_TOKEN.")] = "127.0.0.1",
 ) -> None:
-    """Serve the endpoint through which Temporal's Web UI decrypts payloads."""
+    """Serve the endpoint that lets Temporal's Web UI decrypt."""
     import asyncio
     import os
     import signal

@@ -25,7 +25,7 @@ async def serve(
         list[str] | None, typer.Option("--allow-origin", help="A web origin whose pages may call it. Repeatable.")
     ] = None,
 ) -> None:
-    """Offer the entry agents over A2A, which is also the HTTP API for front ends."""
+    """Offer the entry agents over A2A. That is also the HTTP API for front ends."""
     import asyncio
     import logging
     import signal
@@ -65,7 +65,7 @@ def new_token(
     ] = None,
     tokens: TokensFile = None,
 ) -> None:
-    """Print a new bearer token for `retinue serve`, and add its digest to the tokens file."""
+    """Print a new bearer token for `retinue serve`. Its digest is added to the tokens file."""
     from ..client.a2a_tokens import add_token
 
     file = _tokens_file(options, tokens)

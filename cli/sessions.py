@@ -57,7 +57,7 @@ async def run(
     permissions: Permissions = None,
     message_id: MessageId = None,
 ) -> int:
-    """Send a message, and wait until the turn replies (exit 0), waits for a person (3) or fails (1)."""
+    """Send a message, and wait for its turn. Exit 0: it replied. 3: it waits for a person. 1: it failed."""
     from .printing import show_turn
     from .workspace import workspace
 
@@ -107,7 +107,7 @@ async def wait(options: Options, session: SessionId) -> int:
 
 
 async def sessions(options: Options, limit: Limit = 100) -> None:
-    """List this project's sessions, or outside a project, all of them."""
+    """List this project's sessions. Outside a project, it lists all."""
     from .printing import table
     from .workspace import workspace
 
@@ -162,7 +162,7 @@ async def resolve(
     note: Annotated[str, typer.Option(help="How you know, for the audit.")] = "",
     user: Annotated[str | None, typer.Option(help="Who checked.", show_default="your login")] = None,
 ) -> None:
-    """Record what became of a write whose outcome is unknown, which lets the same call run again."""
+    """Record what became of a write with an unknown outcome. The same call can then run again."""
     from .workspace import workspace
 
     async with workspace(options) as space:

@@ -23,7 +23,7 @@ DEMO = (
 
 
 def init(options: Options, folder: Annotated[Path, typer.Argument(metavar="DIR", help="Made if need be.")]) -> None:
-    """Write a starter project, with a test and an approver's key."""
+    """Write a starter project. It has a test and an approver's key."""
     import shlex
 
     from ..activities.keyfiles import write_key
@@ -48,7 +48,7 @@ def schema(options: Options) -> None:
 
 
 async def demo(options: Options) -> int:
-    """Run the helpdesk example from start to end, with no API key."""
+    """Run the helpdesk example, with no API key."""
     import os
     import shutil
     from dataclasses import replace
