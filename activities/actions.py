@@ -41,6 +41,11 @@ class Action:
     offer: Offer
     source: Any
 
+    @property
+    def harmless(self) -> bool:
+        """Whether it may run as a local activity, once it has shown itself to be quick."""
+        return False
+
     def check(self, arguments: Values) -> Values:
         """The arguments in full, exactly as they would be used. Raises ToolError."""
         return conform(arguments, self.offer.parameters)
@@ -94,7 +99,7 @@ class Action:
             case spec.SEARCH:
                 from .shortlist import search
 
-                pinned = await self.resources.memory.spec(self.context)
+                pinned = (await self.resources.memory.setting(self.context)).spec
                 found = await asyncio.to_thread(search, self.catalog, pinned, arguments["query"])
                 text = "\n".join(f"{each.name}: {each.description}" for each in found)
                 return Result(call=call_id, text=text, data=[each.name for each in found])
@@ -104,11 +109,11 @@ class Action:
     async def _prompt(self, gate: Gate, name: str, inputs: Values, prompt: str | None = None) -> Result:
         """Asks the topic's model, with the agent's conversation."""
         job, memory = self.job, self.resources.memory
-        pinned = await memory.spec(self.context)
-        topic = pinned.by_name[name].topic
+        setting = await memory.setting(self.context)
+        topic = setting.spec.by_name[name].topic
         if topic is None or topic.model is None:
             raise ToolError(f"{name} needs a language model.")
-        view = view_of(self.catalog, pinned, await memory.transcript(self.context), job.scope, job.private)
+        view = view_of(self.catalog, setting, await memory.transcript(self.context))
         if prompt is None:
             message = next(each.text for each in reversed(await self.conversation()) if each.role == "user")
             values = gate.mask.public(job.variables) | inputs | {"user": job.scope.user.facts(), "message": message}
@@ -132,6 +137,11 @@ class FunctionAction(Action):
     """A Python tool or topic."""
 
     source: Tool[..., Any]
+
+    @property
+    def harmless(self) -> bool:
+        # A local activity cannot ask its workflow for the conversation.
+        return self.source.read_only and not (self.offer.kind == "topic" and self.source.context_parameter)
 
     def check(self, arguments: Values) -> Values:
         return self.source.bind(arguments)[0]

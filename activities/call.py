@@ -20,6 +20,8 @@ from ..core.tools import Tool
 from ..core.transcript import Result
 from ..core.wire import cut
 from .actions import action_for
+from .defining import Pulse
+from .observations import begin
 from .resources import Resources
 
 QUICK = 0.02
@@ -29,7 +31,10 @@ log = logging.getLogger("retinue")
 
 
 async def call(resources: Resources, job: CallJob) -> Called:
+    if job.once:
+        Pulse.current.get().will_claim()
     started = time.monotonic()
+    begin(job.scope, job.call.id)
     catalog = await resources.catalog()
     private = [*job.private, *(catalog.private(job.agent) if job.agent in catalog.agents else [])]
     job = job.replace(private=private)
@@ -79,6 +84,9 @@ async def _gated(resources: Resources, catalog: Catalog, job: CallJob) -> Result
 
     started = time.monotonic()
     try:
+        if job.once:
+            await Pulse.current.get().claim()
+            started = time.monotonic()
         async with asyncio.timeout(choice.offer.timeout):
             return await action.run(gate)
     except ToolError as error:
@@ -98,6 +106,6 @@ async def _gated(resources: Resources, catalog: Catalog, job: CallJob) -> Result
             return outcomes.unknown(call_id, why)
         raise ApplicationError(f"{name} failed: {why}", category=ApplicationErrorCategory.BENIGN) from None
     finally:
-        if isinstance(choice.source, Tool) and choice.offer.kind == "tool" and not choice.permission:
-            quick = time.monotonic() - started < QUICK and not choice.confirm
+        if action.harmless and not (choice.permission or choice.confirm):
+            quick = time.monotonic() - started < QUICK
             resources.quick[job.agent, name] = resources.quick.get((job.agent, name), 0) + 1 if quick else 0

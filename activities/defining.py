@@ -10,13 +10,16 @@ from contextvars import ContextVar
 from typing import Any
 
 from temporalio import activity
+from temporalio.client import AsyncActivityCancelledError
 from temporalio.common import RawValue
+from temporalio.converter import ActivitySerializationContext
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+from temporalio.service import RPCError
 
 from ..core.display import one_line
+from ..core.errors import ToolError
 from ..core.wire import Wire
 from .encryption import IN_CLEAR
-from .observations import begin
 from .payloads import KEYS, W, pack, unpack
 
 BEAT = 2.0
@@ -38,6 +41,31 @@ class Pulse:
         self._details = [text]
         self._in(max(self._last + 0.05 - time.monotonic(), 0))
 
+    def will_claim(self) -> None:
+        """Call this before the first beat: one with no details could arrive late, and wipe out the claim."""
+        self._details = [""]
+
+    async def claim(self) -> None:
+        """Has Temporal store that a write is about to act. Raises ToolError if it may not.
+
+        A write that times out with no heartbeat details therefore never began, and is safe to send again.
+        """
+        info = activity.info()
+        context = ActivitySerializationContext(
+            namespace=info.namespace,
+            workflow_id=info.workflow_id,
+            workflow_type=info.workflow_type,
+            activity_type=info.activity_type,
+            activity_id=info.activity_id,
+            activity_task_queue=info.task_queue,
+            is_local=False,
+        )
+        handle = activity.client().get_async_activity_handle(task_token=info.task_token)
+        try:
+            await handle.with_context(context).heartbeat("")
+        except (RPCError, AsyncActivityCancelledError) as error:
+            raise ToolError(f"The call did not run, because Temporal did not confirm it: {error}") from None
+
     def stop(self) -> None:
         self._timer.cancel()
 
@@ -58,8 +86,7 @@ def define(name: str, kind: type[W], function: Callable[[W], Awaitable[Wire]]) -
     async def run(raw: RawValue) -> RawValue:
         Pulse.current.set(pulse := Pulse())
         try:
-            begin(job := unpack(kind, raw))
-            return pack(await function(job))
+            return pack(await function(unpack(kind, raw)))
         except Exception as error:
             raise _logged(name, error) from None
         finally:

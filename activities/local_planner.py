@@ -9,7 +9,7 @@ from temporalio.exceptions import ApplicationError
 
 from ..core import answers, phrasing
 from ..core.budget import DEFAULT
-from ..core.catalog import LOCAL, Catalog
+from ..core.catalog import Catalog
 from ..core.errors import RetinueError
 from ..core.extraction import Reading, is_free, is_summary, names_in, read_answer
 from ..core.handover import TASK
@@ -17,7 +17,7 @@ from ..core.mood import mood
 from ..core.privacy import MASK
 from ..core.protocol import Planned
 from ..core.slots import Slot, nested
-from ..core.spec import ASK, FINISH, Offer, Spec
+from ..core.spec import ASK, FINISH, LOCAL, Offer, Spec
 from ..core.tools import Tool
 from ..core.transcript import Call, Plan, Result, Said
 from ..core.wire import Values, Wire

@@ -51,7 +51,7 @@ def _observation(record: logging.LogRecord) -> Observation | None:
 
 def _ids(record: logging.LogRecord) -> Values:
     seen = _observation(record)
-    place = seen.place if seen else current_place()
+    place = seen.place if seen else current_place.get()
     workflow_id = place.workflow_id if place else _running_for()
     # Each of Retinue's workflows has its parent's ID before the last slash of its own.
     ids: Values = {

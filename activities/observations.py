@@ -10,8 +10,8 @@ from weakref import WeakValueDictionary
 from temporalio import activity
 
 from ..core.budget import Usage
-from ..core.protocol import CallJob, PlanJob, Scope
-from ..core.wire import Wire, digest
+from ..core.protocol import Scope
+from ..core.wire import digest
 
 if TYPE_CHECKING:
     from .project import Project
@@ -97,23 +97,15 @@ observers: list[Observer] = []
 projects: "WeakValueDictionary[str, Project]" = WeakValueDictionary()
 """What this process serves, by task queue."""
 
-current_job: ContextVar[Wire | None] = ContextVar("job", default=None)
+current_place: ContextVar[Place | None] = ContextVar("place", default=None)
+"""Of the plan or the call that the running activity does."""
 
 
-def begin(job: Wire) -> None:
-    """Ties whatever the running activity logs or traces to its job."""
-    current_job.set(job)
-    if observers and (place := current_place()):
-        for observer in observers:
-            observer.enter(place)
-
-
-def current_place() -> Place | None:
-    """Of the plan or the call that the running activity does."""
-    job = current_job.get()
-    if not isinstance(job, PlanJob | CallJob):
-        return None
-    return Place(job.scope, activity.info().workflow_id or "", job.call.id if isinstance(job, CallJob) else "")
+def begin(scope: Scope, call: str = "") -> None:
+    """Ties whatever the running activity logs or traces to its place."""
+    current_place.set(place := Place(scope, activity.info().workflow_id or "", call))
+    for observer in observers:
+        observer.enter(place)
 
 
 def wanted() -> bool:

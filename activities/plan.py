@@ -10,12 +10,13 @@ from ..core.catalog import Catalog
 from ..core.definitions import valid_name
 from ..core.errors import ToolError, suggest
 from ..core.privacy import Mask
-from ..core.protocol import PlanJob, Planned, Scope
+from ..core.protocol import Opening, PlanJob, Planned, Setting
 from ..core.schemas import conform, object_schema
 from ..core.spec import Spec
 from ..core.transcript import Plan, Transcript
 from ..core.wire import Values
 from .defining import Pulse
+from .observations import begin
 from .planning import View
 from .resources import Resources
 
@@ -28,22 +29,25 @@ async def plan(resources: Resources, job: PlanJob) -> Planned:
     catalog, memory = await resources.catalog(), resources.memory
     transcript = await memory.transcript(job.context)
     typed: Values = {}
-    if job.first:
-        agent = job.agent or catalog.entries[0]
-        if why := await _refusal(catalog, agent, job):
+    if opening := job.opening:
+        begin(opening.scope)
+        agent = opening.agent or catalog.entries[0]
+        if why := await _refusal(catalog, agent, opening):
             return Planned(status="denied", why=why)
-        spec = await resources.spec(catalog, agent)
-        memory.keep_spec(spec)
+        setting = Setting(spec=await resources.spec(catalog, agent), scope=opening.scope, private=opening.private)
+        memory.keep_setting(setting)
         try:
-            typed = _typed_inputs(spec, transcript.variables)
+            typed = _typed_inputs(setting.spec, transcript.variables)
         except ToolError as error:
             return Planned(status="error", why=f"The inputs of {agent} do not fit: {error}.")
     else:
-        spec = await memory.spec(job.context)
+        setting = await memory.setting(job.context)
+        begin(setting.scope)
 
+    spec = setting.spec
     known = replace(transcript, variables=transcript.variables | typed) if typed else transcript
-    view = view_of(catalog, spec, known, job.scope, job.private, job.next_call)
-    if job.scope.stream and view.root:
+    view = view_of(catalog, setting, known, job.next_call)
+    if setting.scope.stream and view.root:
         view = replace(view, on_text=Pulse.current.get().show)
     planned = await (resources.models if spec.model else resources.local_planner).plan(view)
 
@@ -58,35 +62,37 @@ async def plan(resources: Resources, job: PlanJob) -> Planned:
         memory.keep_transcript(transcript.summarised(planned.compaction.count, planned.compaction.summary))
     return planned.replace(
         plan=chosen,
-        spec=spec if job.first and spec.digest != job.context.spec else None,
+        model="" if planned.model == spec.planner else planned.model,
+        spec=spec if opening and spec.digest != opening.spec else None,
         usage=planned.usage.replace(seconds=round(time.monotonic() - started, 3)),
     )
 
 
-def view_of(
-    catalog: Catalog, spec: Spec, transcript: Transcript, scope: Scope, private: list[str], next_call: int = 1
-) -> View:
+def view_of(catalog: Catalog, setting: Setting, transcript: Transcript, next_call: int = 1) -> View:
+    spec, scope = setting.spec, setting.scope
     # Every value that a private variable ever had stays masked.
-    mask = Mask([*spec.private, *private], [entry.variables for entry in transcript.entries if entry.variables])
+    mask = Mask([*spec.private, *setting.private], (entry.variables for entry in transcript.entries if entry.variables))
     return View(spec, transcript, mask, scope.user, not scope.callers, catalog, next_call)
 
 
-async def _refusal(catalog: Catalog, agent: str, job: PlanJob) -> str | None:
+async def _refusal(catalog: Catalog, agent: str, opening: Opening) -> str | None:
     info = activity.info()
     if agent not in catalog.agents:
         return f"There is no agent {agent[:80]!r} on {info.task_queue}. {suggest(agent, catalog.entries)}"
     if catalog.queue_of(agent) != info.task_queue:
         return f"{agent} runs on the task queue {catalog.queue_of(agent)}, not {info.task_queue}."
-    if catalog.link(agent) in job.scope.callers:
-        return f"Agents may not call each other in a cycle: {' → '.join([*job.scope.callers, catalog.link(agent)])}."
-    if job.scope.callers:
+    if catalog.link(agent) in opening.scope.callers:
+        return (
+            f"Agents may not call each other in a cycle: {' → '.join([*opening.scope.callers, catalog.link(agent)])}."
+        )
+    if opening.scope.callers:
         return None
     if agent not in catalog.entries:
         return f"Users may not address {agent}. Choose from: {', '.join(catalog.entries)}."
-    if job.parent:
-        return await _dropped_chain(job.parent)
+    if opening.parent:
+        return await _dropped_chain(opening.parent)
     try:
-        valid_name(job.scope.session, limits.SESSION_ID)
+        valid_name(opening.scope.session, limits.SESSION_ID)
     except ValueError as error:
         return f"The session ID {error}."
     return None

@@ -112,7 +112,8 @@ class AgentRun(Run):
         await super().on_activity_scheduled(scheduled)
         if scheduled.activity_type.name == protocol.PLAN and self._root and not self._planning:
             job = await self.decode(PlanJob, scheduled.input, self.context_of(Activity(scheduled, self.now)))
-            self._take_turn(job.scope.turn, job.message)
+            if job.opening:
+                self._take_turn(job.opening.scope.turn, job.opening.message)
 
     async def activity_ended(self, activity: Activity, result: Any | None) -> None:
         context = self.context_of(activity)
@@ -217,7 +218,7 @@ class AgentRun(Run):
             status=planned.status,
             text=planned.why or plan.text,
             calls=[call.id for call in plan.calls],
-            model=planned.model,
+            model=planned.model or (self._spec.planner if self._spec else ""),
             summary=planned.compaction.summary if planned.compaction else "",
         )
         self.items.append(event)

@@ -16,11 +16,11 @@ from ..activities.project import Project
 from ..activities.resources import Resources
 from ..activities.routers import router_for
 from ..core import limits
-from ..core.catalog import LOCAL, Catalog
+from ..core.catalog import Catalog
 from ..core.errors import RetinueError, suggest
 from ..core.privacy import Mask
 from ..core.requests import User
-from ..core.spec import BUILTINS, Spec
+from ..core.spec import BUILTINS, LOCAL, Spec
 from ..core.transcript import Said, Transcript
 from ..core.wire import Wire
 

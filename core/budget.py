@@ -19,9 +19,7 @@ def _seconds(value: object) -> object:
     raise ValueError(f"{value!r} is not a duration. Write it like 30s, 15m, 24h or 7d")
 
 
-Duration = Annotated[
-    float, Field(gt=0, le=3650 * 86400), BeforeValidator(_seconds, json_schema_input_type=str | float)
-]
+Duration = Annotated[float, Field(gt=0, le=3650 * 86400), BeforeValidator(_seconds, json_schema_input_type=str | float)]
 """Seconds, written as a number or like `24h`."""
 
 
@@ -38,7 +36,7 @@ class Usage(Wire):
         return self.input_tokens + self.output_tokens
 
     def __add__(self, other: "Usage") -> "Usage":
-        return Usage(**{name: value + getattr(other, name) for name, value in self.__dict__.items()})
+        return Usage(**{name: round(value + getattr(other, name), 9) for name, value in self.__dict__.items()})
 
 
 def together(parallel: Sequence[Usage]) -> Usage:

@@ -23,11 +23,8 @@ from .definitions import (
 )
 from .errors import Location
 from .schemas import Value, object_schema
-from .spec import COMMON, Offer, Spec, finish
+from .spec import COMMON, LOCAL, Offer, Spec, finish
 from .tools import TIMEOUT, Tool
-
-LOCAL = "local"
-"""The model name that asks for the local planner."""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from .definitions import Topic
 from .requests import Decision, Judgement, Kind, Opened, Request, Settled, User
 from .spec import PackedSpec
 from .transcript import Call, Citation, Entry, Plan, Result, Said, Status
-from .wire import Values, Wire, size
+from .wire import SHORT, Values, Wire, digest, size
 
 DEFAULT_QUEUE = "retinue"
 
@@ -56,7 +56,7 @@ class Scope(Wire):
 
     session: str
     origin: str
-    """The root's first run ID."""
+    """A digest of the root's first run ID."""
     turn: int
     user: User
     callers: list[str] = []
@@ -79,7 +79,6 @@ class Block(Wire):
 class Memo(Wire):
     """On each session and request, so that a listing needs no history."""
 
-    session: str
     user: str
     agent: str = ""
     task_queue: str
@@ -258,41 +257,58 @@ class Remains(Wire):
 # --- Between a workflow and its activities
 
 
-class Reference(Wire):
-    """Names a spec and a transcript that the worker has cached, or can get from the workflow."""
+class Setting(Wire):
+    """What stays the same through one turn of an agent."""
 
-    spec: str = ""
-    base: str = ""
-    """The digest of the transcript that the last step saw."""
-    new: list[Entry | str] = []
-    """What came since. An entry that an activity returned is given by its digest."""
+    spec: PackedSpec
+    scope: Scope
+    private: list[str] = []
+    """The inputs that its caller made private."""
+
+    @property
+    def digest(self) -> str:
+        return digest(self.spec.digest, self.scope.encode(), *self.private)[:SHORT]
+
+
+class Reference(Wire):
+    """Names a setting and a transcript that the worker has cached, or can get from the workflow."""
+
+    setting: str = ""
+    digest: str = ""
     length: int = 0
+    new: list[Entry | str] = []
+    """The transcript's end, which the last step did not see. What an activity returned is only named, by `key_of`."""
 
 
 class Recall(Wire):
     start: int = 0
     end: int = 0
-    spec: bool = False
+    setting: bool = False
 
 
 class Recalled(Wire):
     entries: list[Entry] = []
-    spec: PackedSpec | None = None
+    setting: Setting | None = None
+
+
+class Opening(Wire):
+    """For a turn's first step, which admits the agent and takes its current spec."""
+
+    agent: str = ""
+    scope: Scope
+    private: list[str] = []
+    spec: str = ""
+    """The digest of the spec that the workflow has."""
+    message: str = ""
+    """The ID of a session's message."""
+    parent: str = ""
+    """Set when a user's workflow started this agent as a root."""
 
 
 class PlanJob(Wire):
-    agent: str = ""
-    scope: Scope
     context: Reference
-    first: bool = False
-    """The first step of a turn, which admits the agent and takes its current spec."""
-    message: str = ""
-    """In a session's first step, the ID of the turn's message."""
-    parent: str = ""
-    """Set when a user's workflow started this agent as a root."""
+    opening: Opening | None = None
     next_call: int = 1
-    private: list[str] = []
-    """Inputs that the caller made private."""
 
 
 class Compaction(Wire):
@@ -307,6 +323,7 @@ class Planned(Wire):
     why: str = ""
     usage: Usage = Usage()
     model: str = ""
+    """History leaves it out where it is the spec's own."""
     spec: PackedSpec | None = None
     """Set when it differs from the workflow's."""
     compaction: Compaction | None = None

@@ -2,20 +2,21 @@
 
 import base64
 import zlib
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, WrapSerializer
-from pydantic_core import from_json
+from pydantic import BeforeValidator, PlainSerializer
 
-from . import limits
 from .budget import Budget
 from .definitions import Model, Topic
 from .schemas import Value, object_schema
 from .tools import TIMEOUT
-from .wire import Values, Wire, digest
+from .wire import SHORT, Values, Wire, digest
 
 Effect = Literal["read", "idempotent", "write"]
+
+LOCAL = "local"
+"""The model name that asks for the local planner."""
 
 ASK = "ask_user"
 FINISH = "finish"
@@ -72,7 +73,16 @@ class Spec(Wire):
 
     @cached_property
     def digest(self) -> str:
-        return digest(self.encode())
+        return digest(self.encode())[:SHORT]
+
+    @property
+    def planner(self) -> str:
+        return self.model.name if self.model else LOCAL
+
+    @cached_property
+    def packed(self) -> str:
+        packer = zlib.compressobj(9, wbits=-15, zdict=_COMMON_WORDS)
+        return base64.b64encode(packer.compress(self.encode()) + packer.flush()).decode()
 
     @cached_property
     def by_name(self) -> dict[str, Offer]:
@@ -87,9 +97,7 @@ class Spec(Wire):
 def _builtin(name: str, description: str, parameters: dict[str, str], **more: Any) -> Offer:
     properties = {key: {"type": kind} for key, kind in parameters.items()}
     schema = {"type": "object", "properties": properties, "required": list(parameters)}
-    return Offer.model_construct(
-        name=name, kind="builtin", description=description, parameters=schema, **more
-    )
+    return Offer.model_construct(name=name, kind="builtin", description=description, parameters=schema, **more)
 
 
 COMMON = (
@@ -109,9 +117,7 @@ COMMON = (
         "You have more tools than are listed. Describe what you need, and the best matches become available.",
         {"query": "string"},
     ),
-    _builtin(
-        PROMPT, "A step topic's prompt.", {"topic": "string", "prompt": "string"}, hidden=True, timeout=600
-    ),
+    _builtin(PROMPT, "A step topic's prompt.", {"topic": "string", "prompt": "string"}, hidden=True, timeout=600),
 )
 """Builtins that every agent has. They are the same everywhere, so history does not record them."""
 
@@ -129,14 +135,25 @@ def finish(outputs: dict[str, Value]) -> Offer:
     )
 
 
-def _deflate(spec: Spec, plain: Any) -> Any:
-    encoded = spec.encode()
-    return base64.b64encode(zlib.compress(encoded)).decode() if len(encoded) > 2 * limits.KB else plain(spec)
+# Part of the stored format: it must never change.
+_COMMON_WORDS = (
+    b'{"agent":"","instructions":"You are the "'
+    b',"model":{"name":"anthropic:claude-openai-chat:gpt-"},"offers":[{"name":"'
+    b'","kind":"topic","kind":"agent","description":"What this agent should do"}},"required":["task"],"enum":["'
+    b'"integer"},"effect":"write"},"additionalProperties":false},"inline":true},{"name":"","description":"The '
+    b'","parameters":{"type":"object","properties":{"task":{"type":"string"}},"required":["'
+)
 
 
-def _inflate(value: Any) -> Any:
-    return from_json(zlib.decompress(base64.b64decode(value))) if isinstance(value, str) else value
+@lru_cache(maxsize=256)
+def _unpacked(packed: str) -> Spec:
+    """Sessions with the same spec share one, which nothing ever changes."""
+    return Spec.model_validate_json(zlib.decompressobj(-15, _COMMON_WORDS).decompress(base64.b64decode(packed)))
 
 
-PackedSpec = Annotated[Spec, BeforeValidator(_inflate), WrapSerializer(_deflate)]
-"""A long spec is compressed in history, where it would otherwise outweigh the conversation."""
+def _unpack(value: Any) -> Any:
+    return _unpacked(value) if isinstance(value, str) else value
+
+
+PackedSpec = Annotated[Spec, BeforeValidator(_unpack), PlainSerializer(lambda spec: spec.packed)]
+"""Compressed in history, where it would otherwise outweigh the conversation."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from .budget import Usage
-from .wire import Values, Wire, digest
+from .wire import SHORT, Values, Wire, digest
 
 Status = Literal[
     "ok",
@@ -44,7 +44,6 @@ class Said(Wire):
     role: Literal["user", "agent", "note"]
     """A note is from Retinue to the planner, and is no part of the conversation."""
     text: str
-    id: str = ""
     variables: Values = {}
 
 
@@ -84,6 +83,11 @@ Entry = Said | Plan | Result | Summary
 """Each holds its changes to the agent's variables. None removes a variable."""
 
 
+def key_of(entry: Plan | Result) -> str:
+    """Tells apart the entries of one step."""
+    return entry.call if isinstance(entry, Result) else "plan"
+
+
 def merged(variables: Values, changes: Values) -> Values:
     if not changes:
         return variables
@@ -106,7 +110,7 @@ class Transcript:
         for entry in added:
             encoded = entry.encode()
             marks.append(digest(encoded))
-            head = digest(head, marks[-1])
+            head = digest(head, marks[-1])[:SHORT]
             size += len(encoded)
             variables = merged(variables, entry.variables)
         return Transcript(self.entries + added, self.marks + tuple(marks), head, size, variables)

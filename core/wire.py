@@ -10,6 +10,9 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict
 from pydantic_core import to_json
 
+SHORT = 16
+"""The length of a digest that every step repeats in history, and that guards only against accident."""
+
 Values = dict[str, Any]
 """JSON values by name: arguments, variables, inputs, or a JSON Schema."""
 
@@ -24,6 +27,13 @@ class Wire(BaseModel):
 
     def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
+
+    @classmethod
+    def build_all(cls) -> None:
+        """Builds now the schemas that pydantic would build, and import for, at their first use."""
+        for model in cls.__subclasses__():
+            model.model_rebuild()
+            model.build_all()
 
 
 def digest(*parts: str | bytes) -> str:

@@ -143,13 +143,13 @@ class AgentWorkflow:
 
     @workflow.query(name=protocol.RECALL)
     def recall(self, raw: RawValue) -> RawValue:
-        """For a worker whose cache lacks the spec or the transcript. Long transcripts come in pages."""
+        """For a worker whose cache lacks the setting or the transcript. Long transcripts come in pages."""
         asked, page, room = unpack(Recall, raw), list[Entry](), limits.TRANSCRIPT
         for entry in self._agent.transcript.entries[asked.start : asked.end]:
             if (room := room - len(entry.encode())) < 0 and page:
                 break
             page.append(entry)
-        return pack(Recalled(entries=page, spec=self._agent.spec if asked.spec else None))
+        return pack(Recalled(entries=page, setting=self._agent.setting if asked.setting else None))
 
     def _root(self) -> Session:
         if self._session is None:

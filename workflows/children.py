@@ -29,7 +29,7 @@ async def ask(step: Step, branch: Branch, request: Request) -> Settled:
     """Opens a request, and waits for as long as it is open."""
     scope, request_id = step.scope, step.agent.child_id("request")
     root_queue = request.subject.chain[0].rpartition("/")[0]
-    memo = Memo(session=scope.session, user=scope.user.name, agent=step.agent.name, task_queue=root_queue)
+    memo = Memo(user=scope.user.name, agent=step.agent.name, task_queue=root_queue)
     child = await _start(
         step,
         protocol.REQUEST,

@@ -12,7 +12,7 @@ from ..core.budget import Allowance, Usage, together
 from ..core.catalog import patience
 from ..core.display import code_span
 from ..core.outcomes import STOPPED, out_of, unknown_notice
-from ..core.protocol import Note, PlanJob, Planned, Report, Scope
+from ..core.protocol import Note, Opening, PlanJob, Planned, Report, Scope, Setting
 from ..core.spec import FINISH, Spec
 from ..core.transcript import Call, Citation, Result, Said, Status, merged
 from ..core.wire import Values, cut, size
@@ -31,8 +31,11 @@ REMINDERS = 2
 class Turn:
     """One message, handled by one agent. `given` is its caller's allowance, or None at the root."""
 
-    def __init__(self, agent: Agent, scope: Scope, message: Said, given: Allowance | None = None) -> None:
+    def __init__(
+        self, agent: Agent, scope: Scope, message: Said, given: Allowance | None = None, message_id: str = ""
+    ) -> None:
         self._agent, self._scope, self._message, self._given = agent, scope, message, given
+        self._message_id = message_id
         self._usage, self._plans = Usage(), 0
         self._citations: list[Citation] = []
         self._done: list[str] = []
@@ -40,6 +43,7 @@ class Turn:
     async def run(self) -> Report:
         """Never raises: a turn that fails leaves a transcript that the next turn can use."""
         agent = self._agent
+        agent.setting = None
         agent.add(self._message)
         try:
             report = await self._loop()
@@ -87,18 +91,10 @@ class Turn:
                 return report
 
     async def _plan(self) -> Planned:
-        agent, first, parent = self._agent, not self._usage.steps, workflow.info().parent
-        job = PlanJob(
-            agent=agent.name,
-            scope=self._scope,
-            context=agent.reference(),
-            first=first,
-            message=self._message.id if first else "",
-            parent=parent.workflow_id if first and parent and not self._scope.callers else "",
-            next_call=agent.counters.calls + 1,
-            private=agent.private,
-        )
-        timeout = 2 * patience(agent.spec.model) if agent.spec and not first else FIRST_PLAN_TIMEOUT
+        agent = self._agent
+        opening = None if agent.setting else self._opening()
+        job = PlanJob(context=agent.reference(), opening=opening, next_call=agent.counters.calls + 1)
+        timeout = 2 * patience(agent.setting.spec.model) if agent.setting else FIRST_PLAN_TIMEOUT
         self._plans += 1
         summary = f"Plan step {self._plans}"
         start = partial(agent.jobs.start, protocol.PLAN, pack(job), summary, timeout, PLAN_ATTEMPTS)
@@ -107,10 +103,23 @@ class Turn:
         agent.take_calls(len(planned.plan.calls))
         if planned.spec:
             agent.spec, agent.name = planned.spec, planned.spec.agent
+        if opening and agent.spec:
+            agent.setting = Setting(spec=agent.spec, scope=self._scope, private=agent.private)
         if planned.compaction:
             agent.transcript = agent.transcript.summarised(planned.compaction.count, planned.compaction.summary)
         agent.mark_seen()
         return planned
+
+    def _opening(self) -> Opening:
+        agent, parent = self._agent, workflow.info().parent
+        return Opening(
+            agent=agent.name,
+            scope=self._scope,
+            private=agent.private,
+            spec=agent.spec.digest if agent.spec else "",
+            message=self._message_id,
+            parent=parent.workflow_id if parent and not self._scope.callers else "",
+        )
 
     async def _step(self, spec: Spec, calls: list[Call], allowance: Allowance) -> list[Result]:
         """Runs the calls on the same frozen variables. Each gets a result, recorded in call order."""

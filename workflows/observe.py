@@ -51,7 +51,7 @@ async def plan(work: Awaitable[Planned], agent: Agent, scope: Scope, number: int
     def ended(planned: Planned) -> Planned:
         place = _place(scope, f"plan-{number}")
         seen = Observation("model", place, _place(scope), _name(agent), planned.status, start, workflow.time())
-        _tell(replace(seen, name=planned.model or UNKNOWN, usage=planned.usage))
+        _tell(replace(seen, name=planned.model or (agent.spec.planner if agent.spec else UNKNOWN), usage=planned.usage))
         return planned
 
     start = workflow.time()
@@ -61,7 +61,7 @@ async def plan(work: Awaitable[Planned], agent: Agent, scope: Scope, number: int
         ended(Planned(status=agent.tree.stopped or "error"))
         raise
     # An agent that was not admitted asked no model.
-    return ended(planned) if planned.model else planned
+    return planned if planned.status == "denied" else ended(planned)
 
 
 @_if_wanted

@@ -10,7 +10,7 @@ from ..core.outcomes import STOPPED
 from ..core.protocol import ANSWER, Message, Note, Open, Queued, Report, Resolution, Scope, Start, State, TurnState
 from ..core.requests import Answer, consents
 from ..core.transcript import Plan, Result, Said, merged
-from ..core.wire import size
+from ..core.wire import SHORT, digest, size
 from . import observe
 from .loop import Turn
 from .state import Agent
@@ -195,8 +195,8 @@ class Session:
         if agent.tree.stopped:
             report = Report(status="cancelled", text=STOPPED["cancelled"])
         else:
-            said = Said(role="user", text=message.text, id=message.id, variables=message.variables)
-            report = await observe.turn(Turn(agent, scope, said).run(), agent, scope)
+            said = Said(role="user", text=message.text, variables=message.variables)
+            report = await observe.turn(Turn(agent, scope, said, message_id=message.id).run(), agent, scope)
         last = agent.transcript.entries[-1:]
         # A plain reply is already in history, as the last plan.
         if not (last and isinstance(last[0], Plan) and report.status == "ok" and last[0].text == report.text):
@@ -218,7 +218,7 @@ class Session:
 
     @property
     def _origin(self) -> str:
-        return self._carried.origin or workflow.info().first_execution_run_id
+        return self._carried.origin or digest(workflow.info().first_execution_run_id)[:SHORT]
 
     @property
     def _idle(self) -> float:

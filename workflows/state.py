@@ -6,9 +6,9 @@ from temporalio import workflow
 
 from ..core import limits
 from ..core.budget import Allowance, Usage
-from ..core.protocol import Counters, Reference, Scope
+from ..core.protocol import Counters, Reference, Scope, Setting
 from ..core.spec import Spec
-from ..core.transcript import Entry, Plan, Result, Transcript
+from ..core.transcript import Entry, Plan, Result, Transcript, key_of
 from .jobs import Jobs
 from .tree import Tree
 
@@ -24,6 +24,8 @@ class Agent:
     private: list[str]
     """The inputs that its caller made private."""
     spec: Spec | None = None
+    setting: Setting | None = None
+    """Of the current turn, once its first step has been planned."""
     jobs: Jobs = field(default_factory=Jobs)
     returned: set[str] = field(default_factory=set[str])
     """The calls whose results came straight from an activity, and so are in a worker's cache."""
@@ -41,27 +43,27 @@ class Agent:
         return f"{workflow.info().workflow_id}/{name}-{number}"
 
     def reference(self) -> Reference:
-        """The spec and transcript, in as few bytes as a worker that saw the last step needs."""
-        now, start = self.transcript, len(self._seen.entries)
-        new = [
-            mark if isinstance(entry, Plan) or (isinstance(entry, Result) and entry.call in self.returned) else entry
-            for entry, mark in zip(now.entries[start:], now.marks[start:], strict=True)
+        """The setting and transcript, in as few bytes as a worker that saw the last step needs."""
+        new: list[Entry | str] = [
+            key_of(each)
+            if isinstance(each, Plan) or (isinstance(each, Result) and each.call in self.returned)
+            else each
+            for each in self.transcript.entries[len(self._seen.entries) :]
         ]
-        if sum(len(each.encode()) for each in new if not isinstance(each, str)) > limits.RESULT:
-            return self._naming(now)
-        return self._naming(self._seen).replace(new=new, length=len(now.entries))
+        too_long = sum(len(each.encode()) for each in new if not isinstance(each, str)) > limits.RESULT
+        return self._naming(self.transcript, [] if too_long else new)
 
     def last_seen(self) -> Reference:
-        """The spec and the transcript on which the current step was planned."""
-        return self._naming(self._seen)
+        """The setting and the transcript on which the current step was planned."""
+        return self._naming(self._seen, [])
 
     def mark_seen(self) -> None:
         self._seen = self.transcript
         self.returned.clear()
 
-    def _naming(self, transcript: Transcript) -> Reference:
-        spec = self.spec.digest if self.spec else ""
-        return Reference(spec=spec, base=transcript.digest, length=len(transcript.entries))
+    def _naming(self, transcript: Transcript, new: list[Entry | str]) -> Reference:
+        setting = self.setting.digest if self.setting else ""
+        return Reference(setting=setting, digest=transcript.digest, length=len(transcript.entries), new=new)
 
 
 @dataclass(frozen=True)
