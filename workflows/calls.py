@@ -15,12 +15,14 @@ from ..core.transcript import Call, Result, Status, merged
 from ..core.wire import Values, cut
 from . import children, observe
 from .encrypted import lacked_key
-from .jobs import cause, history_spent, last_heard
+from .jobs import cause, history_spent, last_heard, never_began
 from .state import Step
 from .tree import Branch
 
 ATTEMPTS = 3
 """For reads and idempotent writes. Any other write gets one."""
+RESENDS = 5
+"""For a write that is known not to have begun."""
 
 
 async def run_call(
@@ -72,6 +74,7 @@ async def _through_gate(
     write = this if offer.effect != "read" else None
     local = offer.inline or call.quick
     settled: list[Settled] = []
+    resent = 0
     while len(settled) < limits.REQUESTS_PER_CALL:
         job = CallJob(
             agent=agent.name,
@@ -98,7 +101,9 @@ async def _through_gate(
         try:
             called = unpack(Called, await _call_activity(step, offer, job, packed, local))
         except ActivityError as error:
-            if not await lacked_key(error):
+            if job.once and never_began(error) and resent < RESENDS:
+                resent += 1
+            elif not await lacked_key(error):
                 raise
             branch.write = None
             continue

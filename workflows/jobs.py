@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from temporalio import workflow
 from temporalio.common import RawValue, RetryPolicy
-from temporalio.exceptions import ActivityError, ChildWorkflowError, FailureError, TimeoutError
+from temporalio.exceptions import ActivityError, ChildWorkflowError, FailureError, TimeoutError, TimeoutType
 
 from ..activities.payloads import pack, plain
 from ..core import limits, protocol
@@ -95,4 +95,10 @@ def cause(error: BaseException) -> str:
 def last_heard(error: BaseException) -> str:
     """What an activity last showed before its worker fell silent, such as the ID of an A2A task."""
     details = error.__cause__.last_heartbeat_details if isinstance(error.__cause__, TimeoutError) else ()
-    return "".join(f". Last heard: {cut(str(each), 2 * limits.KB)}" for each in details)
+    return "".join(f". Last heard: {cut(str(each), 2 * limits.KB)}" for each in details if each)
+
+
+def never_began(error: ActivityError) -> bool:
+    """Whether a write was lost before it claimed its attempt, as when Temporal gives it to a worker that is leaving."""
+    lost = error.__cause__
+    return isinstance(lost, TimeoutError) and lost.type == TimeoutType.HEARTBEAT and not lost.last_heartbeat_details
