@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import getpass
 import secrets
+import time
 from collections.abc import AsyncGenerator, Collection, Generator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +16,7 @@ from pydantic import ValidationError
 from pydantic_core import to_jsonable_python
 from temporalio.client import WorkflowExecutionStatus, WorkflowFailureError
 from temporalio.common import RawValue
+from temporalio.service import RPCError
 
 from ..activities.archive import Records
 from ..activities.encryption import require_encryption
@@ -35,7 +37,7 @@ from .audit_sources import TemporalSource
 from .connection import Target, connect
 from .deciding import Receipt
 from .errors import NotFound, NoWorker, Refused
-from .lookup import describe_session, found, is_served, memo_of
+from .lookup import describe_session, found, is_served, memo_of, outlast
 from .sending import Address
 from .status import SessionInfo, SessionStatus
 from .streaming import Item, stream
@@ -108,17 +110,24 @@ class Client:
 
     async def _run(self, address: Address, message: Message) -> Turn:
         update = asyncio.create_task(address.update(message))
+        served = False
         try:
             while not (await asyncio.wait([update], timeout=CHECK_EVERY))[0]:
-                if not await self._alive(address, message):
+                if not (served := await self._alive(address, message, served)):
                     break
             state = update.result() if update.done() else None
         finally:
             update.cancel()
-        if state is None:
+        since = time.monotonic()
+        while state is None:
             # An update that no worker took is not stored. A signal is, and the ID keeps it from counting twice.
-            await self._signal(address, message)
-        return await waiting.wait(self.temporal, address.session, message.id, state)
+            try:
+                await self._signal(address, message)
+                break
+            except RPCError as error:
+                await outlast(error, since)
+                served = True
+        return await waiting.wait(self.temporal, address.session, message.id, state, served)
 
     async def start(self, text: str, **options: Unpack[MessageOptions]) -> Sent:
         """Sends a message, and returns once Temporal has stored it."""
@@ -238,11 +247,11 @@ class Client:
                 raise Refused(why)
         await address.signal(protocol.MESSAGE, message)
 
-    async def _alive(self, address: Address, message: Message) -> bool:
+    async def _alive(self, address: Address, message: Message, served: bool) -> bool:
         """Whether a worker still answers for the session."""
         try:
-            await waiting.ask(self.temporal, address.session, message.id)
-        except (NoWorker, Refused):
+            await waiting.ask(self.temporal, address.session, message.id, served=served)
+        except (NoWorker, Refused, RPCError):
             return False
         except NotFound:
             return await is_served(self.temporal, address.task_queue)

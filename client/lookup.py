@@ -1,5 +1,6 @@
 """Small reads from Temporal that need no worker."""
 
+import asyncio
 import time
 from collections.abc import Awaitable
 from typing import TypeVar
@@ -22,6 +23,21 @@ T = TypeVar("T")
 
 POLL_SECONDS = 70
 """A live worker starts a new poll at least this often."""
+OUTAGE = 60
+"""Seconds for which a wait outlasts a server that does not answer."""
+
+_AWAY = (RPCStatusCode.UNAVAILABLE, RPCStatusCode.UNKNOWN, RPCStatusCode.CANCELLED, RPCStatusCode.DEADLINE_EXCEEDED)
+
+
+def is_outage(error: RPCError) -> bool:
+    return error.status in _AWAY
+
+
+async def outlast(error: RPCError, since: float) -> None:
+    """Pauses if the server may be restarting, and otherwise raises. `since` is when it last answered."""
+    if not is_outage(error) or time.monotonic() - since > OUTAGE:
+        raise error
+    await asyncio.sleep(0.5)
 
 
 async def found(call: Awaitable[T], what: str) -> T:

@@ -25,7 +25,7 @@ from ..core.transcript import Citation, Status
 from ..core.wire import Values, Wire
 from .errors import NoWorker, Refused
 from .inbox import read_request
-from .lookup import describe_session, is_served, memo_of
+from .lookup import describe_session, is_served, memo_of, outlast
 from .sending import final_state
 
 SILENCE = 25
@@ -54,28 +54,46 @@ class Turn(Wire):
     usage: Usage = Usage()
 
 
-async def wait(client: Client, session: str, message: str = "", state: TurnState | None = None) -> Turn:
+async def wait(
+    client: Client, session: str, message: str = "", state: TurnState | None = None, served: bool = False
+) -> Turn:
     """For the turn that took `message`, or the latest. `state` is what the root last said, if it has."""
     pause = 0.02
+    started = heard = time.monotonic()
     while True:
-        if state and (turn := await settled(client, session, state)):
-            return turn
-        if state:
-            await asyncio.sleep(pause := min(pause * 1.3, 0.5))
-        state = await ask(client, session, message)
+        try:
+            if state and (turn := await settled(client, session, state)):
+                return turn
+            if state:
+                # Each look costs a worker a task, so a backlog must not make its waiters ask as often as ever.
+                longest = min(max((time.monotonic() - started) / 5, 0.5), 3)
+                await asyncio.sleep(pause := min(pause * 1.3, longest))
+            state = await ask(client, session, message, served=served or state is not None)
+            heard = time.monotonic()
+        except RPCError as error:
+            await outlast(error, heard)
+            served = True
 
 
-async def ask(client: Client, session: str, message: str = "", patience: float = SILENCE) -> TurnState:
-    """Where the turn stands. Raises NoWorker if the session is open and nobody serves it."""
+async def ask(
+    client: Client, session: str, message: str = "", patience: float = SILENCE, served: bool = False
+) -> TurnState:
+    """Where the turn stands. Raises NoWorker if the session is open and nobody serves it.
+
+    A server that has just restarted knows of no worker until each reconnects. So if one is taken to be there
+    (`served`), only silence for all of `patience` counts.
+    """
     started = time.monotonic()
     while True:
+        asked = time.monotonic()
+        timeout = 10 if served else 2 + min(asked - started, 8)
         try:
             raw = await client.get_workflow_handle(session).query(
                 protocol.TURN,
                 message,
                 result_type=RawValue,
                 reject_condition=QueryRejectCondition.NOT_OPEN,
-                rpc_timeout=timedelta(seconds=2 + min(time.monotonic() - started, 8)),
+                rpc_timeout=timedelta(seconds=timeout),
             )
             return unpack(TurnState, raw)
         except WorkflowQueryRejectedError:
@@ -89,8 +107,10 @@ async def ask(client: Client, session: str, message: str = "", patience: float =
             queue = (await describe_session(client, session)).task_queue
             if error.status not in _PASSING:
                 raise
+            # Temporal's client hides a short outage, which shows only as a call that outlived its timeout.
+            served = served or time.monotonic() - asked > timeout + 0.5
             waited = time.monotonic() - started
-            if waited > patience or (waited > 1.5 and not await is_served(client, queue)):
+            if waited > patience or (waited > 1.5 and not served and not await is_served(client, queue)):
                 raise NoWorker(
                     f"No worker is polling the task queue {queue}. Nothing is lost: start one with "
                     f"`retinue worker`, then run `retinue wait {shlex.quote(session)}`."
