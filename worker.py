@@ -20,6 +20,7 @@ from .activities.project import Project
 from .activities.registry import activities
 from .activities.resources import Resources
 from .core.definitions import Definitions
+from .core.wire import Wire
 from .workflows.agent import AgentWorkflow
 from .workflows.archive import ArchiveWorkflow
 from .workflows.request import RequestWorkflow
@@ -58,6 +59,8 @@ class RetinuePlugin(SimplePlugin):
         require_encryption(settings["client"])
         if AgentWorkflow in settings["workflows"]:
             return config
+        # Left to workflow code, this races the model's imports for the CPU, and trips the deadlock detector.
+        Wire.build_all()
         if not isinstance(self._agents, Project):
             self._agents = Project(self._agents)
         projects[settings["task_queue"]] = self._agents
@@ -89,9 +92,13 @@ async def serving(
     """Runs a worker for each of the project's task queues, or for those named. They drain at the end."""
     plugin = RetinuePlugin(project, archive=archive)
     async with contextlib.AsyncExitStack() as workers:
-        for queue in task_queues or project.current().task_queues:
+        running = [
             await workers.enter_async_context(Worker(client, task_queue=queue, plugins=[plugin], **options))
+            for queue in task_queues or project.current().task_queues
+        ]
         yield
+        # Together, so that one grace period covers them all.
+        await asyncio.gather(*(each.shutdown() for each in running))
 
 
 def _pass_through(runner: WorkflowRunner | None) -> WorkflowRunner:

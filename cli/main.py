@@ -6,6 +6,7 @@ import typer
 
 from . import archive, audit, chat, check, codec, evaluate, indexing, requests, serve, sessions, starting, workers
 from .common import Options, command
+from .leaving import leave_threads_behind
 
 
 def build() -> typer.Typer:
@@ -57,4 +58,8 @@ def retinue(
 
 
 def main() -> None:
-    build()()
+    try:
+        build()()
+    except SystemExit as ending:
+        leave_threads_behind(ending.code if isinstance(ending.code, int) else 1)
+        raise

@@ -7,6 +7,7 @@ import typer
 from .codec import codec_for_ui
 from .common import Options
 from .indexing import refresh
+from .leaving import on_stop_signal
 from .monitoring import LogFormat, LogLevel, MetricsAddress, log, monitor
 
 TaskQueues = Annotated[
@@ -32,19 +33,18 @@ async def worker(
     log_format: LogFormat = "text",
     log_level: LogLevel = "info",
 ) -> None:
-    """Run a worker. Ctrl-C or SIGTERM lets running activities finish first."""
+    """Run a worker. Ctrl-C or SIGTERM lets running activities finish first, and a second one does not."""
     import asyncio
     import contextlib
-    import signal
 
     from ..client import embedded
     from ..core.errors import RetinueError
-    from ..worker import serving
+    from ..worker import GRACE, serving
     from .workspace import workspace
 
-    stop = asyncio.Event()
-    for each in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(each, stop.set)
+    stop, loop = asyncio.Event(), asyncio.get_running_loop()
+    # After the grace period, what was cancelled still has to be reported.
+    on_stop_signal(lambda: loop.call_soon_threadsafe(stop.set), GRACE.total_seconds() + 15)
     async with contextlib.AsyncExitStack() as running:
         connect_options = monitor(running, metrics, log_format, log_level)
         space = await running.enter_async_context(workspace(options, **connect_options))

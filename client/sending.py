@@ -26,9 +26,12 @@ from ..core.display import code_span
 from ..core.protocol import Memo, Message, Start, State, TurnState
 from ..core.wire import Wire
 from .errors import Refused
-from .lookup import describe_session, memo_of
+from .lookup import describe_session, is_outage, memo_of
 
 T = TypeVar("T")
+
+# Temporal allows few updates in flight, and fails one whose workflow task fails, though it retries the task.
+_NOT_NOW = (RPCStatusCode.RESOURCE_EXHAUSTED, RPCStatusCode.ABORTED, RPCStatusCode.FAILED_PRECONDITION)
 
 
 @dataclass(frozen=True)
@@ -80,8 +83,8 @@ class Address:
         except WorkflowUpdateRPCTimeoutOrCancelledError:
             return None
         except RPCError as error:
-            if error.status in (RPCStatusCode.RESOURCE_EXHAUSTED, RPCStatusCode.ABORTED):
-                return None  # Temporal allows few updates in flight.
+            if error.status in _NOT_NOW or is_outage(error):
+                return None
             raise
 
     async def _deliver(self, send: Callable[[RawValue, dict[str, Any]], Awaitable[T]]) -> T:
