@@ -296,7 +296,7 @@ class AgentRun(Run):
             )
 
     def _reply(self, report: Report) -> None:
-        self._planning = False
+        self._planning, self._turn = False, _Turn(self._turn.number)
         event = events.Reply(
             **self.here,
             turn=self._turn.number,
