@@ -64,7 +64,13 @@ async def embedded_server(folder: Path | None = None) -> AsyncGenerator[Server]:
             await asyncio.to_thread(fcntl.flock, users, fcntl.LOCK_SH)
             with (folder / "starting.lock").open("ab") as starting:
                 await asyncio.to_thread(fcntl.flock, starting, fcntl.LOCK_EX)
-                server = await _ensure(folder)
+                try:
+                    server = await _ensure(folder)
+                except RetinueError:
+                    # Another program can take a port between our choosing it and the server binding it.
+                    if _alive(folder) or not (folder / "server.log").exists():
+                        raise
+                    server = await _ensure(folder)
             yield server
     finally:
         await _until_stopped(folder)

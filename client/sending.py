@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import secrets
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -64,7 +65,11 @@ class Address:
             operation = WithStartWorkflowOperation[Any, Any](protocol.AGENT, start, **options)
             try:
                 raw = await self.client.execute_update_with_start_workflow(  # pyright: ignore[reportUnknownMemberType]
-                    protocol.MESSAGE, pack(message), start_workflow_operation=operation, result_type=RawValue
+                    protocol.MESSAGE,
+                    pack(message),
+                    start_workflow_operation=operation,
+                    id=secrets.token_urlsafe(9),
+                    result_type=RawValue,
                 )
             except BaseException:
                 # The operation holds the same error, which asyncio would log if nobody took it.
@@ -106,7 +111,7 @@ class Address:
         return await send(pack(start), address._options(WorkflowIDReusePolicy.ALLOW_DUPLICATE))
 
     def _options(self, reuse: WorkflowIDReusePolicy) -> dict[str, Any]:
-        memo = Memo(session=self.session, user=self.user, agent=self.agent, task_queue=self.task_queue)
+        memo = Memo(user=self.user, agent=self.agent, task_queue=self.task_queue)
         return {
             "id": self.session,
             "task_queue": self.task_queue,

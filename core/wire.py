@@ -8,7 +8,7 @@ import json
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict
-from pydantic_core import to_json
+from pydantic_core import PydanticUndefined, to_json
 
 SHORT = 16
 """The length of a digest that every step repeats in history, and that guards only against accident."""
@@ -21,6 +21,13 @@ class Wire(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, defer_build=True, serialize_by_alias=True, validate_by_name=True
     )
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        # pydantic would deep-copy each `[]` and `{}` default, for every instance.
+        for field in cls.__pydantic_fields__.values():
+            if field.default in ([], {}):
+                field.default, field.default_factory = PydanticUndefined, type(field.default)
 
     def encode(self) -> bytes:
         return self.__pydantic_serializer__.to_json(self, exclude_defaults=True)

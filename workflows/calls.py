@@ -126,6 +126,8 @@ async def _through_gate(
 
         assert called.request
         settled.append(await children.ask(step, branch, called.request))
+        if settled[-1].ending == "withdrawn" and agent.tree.stopped:
+            continue  # The result is that of the stop: withdrawn, or cancelled.
         if result := outcomes.declined(call.id, settled[-1]):
             if result.status in ("rejected", "expired") and not branch.begun:
                 agent.tree.block([this.replace(why="rejected")])
