@@ -60,6 +60,11 @@ class Messages:
             messages.append(message)
         return messages
 
+    def forget(self, marks: set[str]) -> None:
+        """For entries that a summary has replaced, so that one long session does not fill the cache."""
+        for key in [key for key in self._cache if key[0] in marks]:
+            del self._cache[key]
+
 
 def _convert(entry: Entry, tool: str, view: View, reader: str) -> Message:
     state: Values = {}

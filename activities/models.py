@@ -100,6 +100,8 @@ class ModelPlanner:
                 if not made:
                     return planned
                 self._summaries.pop(_summary_key(view, count), None)
+                if self._connections:
+                    self._connections.messages.forget(set(whole.marks[:count]))
                 return planned.replace(compaction=made, usage=planned.usage + spent)
 
     async def _summarise(self, view: View, model: Model, count: int, room: int) -> Planned:

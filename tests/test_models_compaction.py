@@ -70,6 +70,19 @@ async def test_old_turns_are_summarised_and_the_step_plans_on_the_summary(provid
     assert provider.received[2].text == second.text
 
 
+async def test_what_a_summary_replaces_leaves_the_workers_memory(provider, planner):
+    model, entries = provider.model(context_tokens=10_000), [*turns(2), user("More")]
+    before = view(model, *entries)
+    assert (await planner.plan(before)).compaction is None
+
+    def cached():
+        return {mark for mark, *_ in planner._connections.messages._cache} & set(before.transcript.marks)
+
+    assert cached()
+    assert (await planner.plan(view(model, *entries, *turns(9)[2:], user("Again")))).compaction
+    assert not cached()
+
+
 async def test_summaries_are_rare_and_build_on_each_other(provider, planner):
     provider.otherwise = lambda request: f"Summary {len(provider.received)}." if summarising(request) else "a" * 500
     transcript, summaries = Transcript(), []
