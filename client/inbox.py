@@ -39,7 +39,7 @@ class RequestLog:
 
     @property
     def shown(self) -> OpenRequest:
-        return shown(self.opened, [each.by for each in self.judgements if each.counted])
+        return shown(self.opened, [each.by for each in self.judgements if each.counted and each.ends != "rejected"])
 
     async def add(self, client: Client, event: HistoryEvent) -> None:
         match event.WhichOneof("attributes"):

@@ -102,10 +102,11 @@ class Address:
             if closed.parent_id:
                 raise Refused(f"{self.session} was called by a workflow, and has ended.")
             state = await final_state(self.client, closed)
-            if state.agent:
-                memo = await memo_of(self.client, closed)
-                start = Start(agent=state.agent, task_queue=closed.task_queue, state=state)
-                address = Address(self.client, self.session, closed.task_queue, state.agent, memo.user if memo else "")
+            # A first turn that was cancelled or failed leaves no agent, but has fixed the user and their permissions.
+            if state.agent or any(each.status != "denied" for each in state.reports.values()):
+                memo, agent = await memo_of(self.client, closed), state.agent or self.agent
+                start = Start(agent=agent, task_queue=closed.task_queue, state=state)
+                address = Address(self.client, self.session, closed.task_queue, agent, memo.user if memo else "")
             else:
                 start = start.replace(state=State(previous_run=closed.run_id))
         return await send(pack(start), address._options(WorkflowIDReusePolicy.ALLOW_DUPLICATE))

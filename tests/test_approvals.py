@@ -12,6 +12,7 @@ import pytest
 from support import BANK, BANK_TOOLS, edit, until
 
 from retinue.activities.payloads import pack
+from retinue.client import Refused
 from retinue.client.inbox import read_request
 from retinue.core import keys, protocol
 from retinue.core.decisions import decide
@@ -82,8 +83,10 @@ async def test_nobody_approves_their_own_session(bank, ledger, user, approver):
 
 
 async def test_a_deep_request_shows_at_the_root_and_survives_a_restart(bank, ledger):
-    agents = await bank([call("note", text="free"), call("pay", amount=5)], agents=BANK.replace(
-        "permissions: [pay]\n", "permissions: [pay, notes.write]\n"))
+    agents = await bank(
+        [call("note", text="free"), call("pay", amount=5)],
+        agents=BANK.replace("permissions: [pay]\n", "permissions: [pay, notes.write]\n"),
+    )
     agents.model.script("front", call("middle", task="Pay"))
     agents.model.script("middle", call("teller", task="Pay"))
     turn = await agents.run("Pay", user="ann")
@@ -140,6 +143,7 @@ async def test_a_rejected_call_is_blocked_across_the_tree_for_the_turn(bank, led
     await agents.reject_as("fay", turn.requests[0])
     ended = await agents.wait(turn.session)
     assert (ended.status, ended.reply.count("already declined"), ledger()) == ("replied", 3, [])
+    assert (await agents.request(turn.requests[0].id)).approved_by == []
     assert (await agents.run("Pay", user="ann", session=turn.session)).status == "waiting"
 
 
@@ -211,7 +215,9 @@ async def test_an_open_request_cannot_be_approved_once_the_file_forbids_it(bank,
 
 
 async def test_a_request_expires(bank, ledger):
-    agents = await bank(call("pay", amount=5), agents=BANK.replace("[finance]}\n    app", "[finance], expires: 1s}\n    app"))
+    agents = await bank(
+        call("pay", amount=5), agents=BANK.replace("[finance]}\n    app", "[finance], expires: 1s}\n    app")
+    )
     sent = await agents.start("Pay", user="ann")
 
     async def ended():
@@ -265,6 +271,28 @@ async def test_the_user_is_the_first_link_and_keeps_their_limits(bank, ledger):
     assert "Denied" in (await agents.run("Note", user="ann", session=turn.session)).reply
     assert ledger() == []
     assert (await agents.run("Note", user="ann", session=turn.session, permissions=["notes.write"])).reply == "noted x"
+
+
+async def test_permissions_that_come_with_an_answer_hold_for_later_turns(bank, ledger):
+    agents = await bank()
+    agents.model.script("front", call("note", text="x"))
+    agents.model.script("front", call("ask_user", question="Which?"), when="Ask")
+    turn = await agents.run("Ask", user="ann", permissions=["notes.write"])
+    await agents.run("That one", user="ann", session=turn.session, permissions=[])
+    assert ("Denied" in (await agents.run("Note", user="ann", session=turn.session)).reply, ledger()) == (True, [])
+
+
+async def test_a_session_cancelled_before_its_first_plan_keeps_its_user_and_their_limits(bank, ledger):
+    agents = await bank()
+    agents.model.script("front", call("note", text="x"))
+    await agents.stop_worker()
+    sent = await agents.start("Note", user="ann", permissions=[])
+    await agents.cancel(sent.session, patience=0)
+    await agents.start_worker()
+    assert await agents.cancel(sent.session)
+    with pytest.raises(Refused, match="another user"):
+        await agents.run("Note", user="bob", session=sent.session)
+    assert ("Denied" in (await agents.run("Note", user="ann", session=sent.session)).reply, ledger()) == (True, [])
 
 
 async def test_consent_comes_from_the_user_and_never_stands_in_for_approval(bank, ledger):
@@ -333,7 +361,9 @@ async def test_a_webhook_announces_each_request(bank, monkeypatch):
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         monkeypatch.setenv("HOOK", f"http://127.0.0.1:{server.server_port}/token")
         monkeypatch.setenv("HOOK_SECRET", "secret")
-        agents = await bank(call("pay", amount=5), agents=BANK + "    webhook: {url_env: HOOK, secret_env: HOOK_SECRET}")
+        agents = await bank(
+            call("pay", amount=5), agents=BANK + "    webhook: {url_env: HOOK, secret_env: HOOK_SECRET}"
+        )
         turn = await agents.run("Pay", user="ann")
         await until(lambda: len(posts) == 2)
         server.shutdown()

@@ -153,6 +153,9 @@ class Session:
         if why := self.refusal(message):
             self.refuse(why, message.id, message.user.name)
         elif message.id not in self._messages:
+            # Leaving out the user's permissions must not lift them. An answer can change them too.
+            if self._user is None or message.user.permissions is not None:
+                self._user = message.user
             request = self._answers(message)
             if request or message.answers:
                 self._relay(message, request.id if request else message.answers, known=request is not None)
@@ -243,9 +246,6 @@ class Session:
         return next((each for each in self._open if each.kind == "question"), None)
 
     def _enqueue(self, message: Message) -> None:
-        # Leaving out the user's permissions must not lift them.
-        if self._user is None or message.user.permissions is not None:
-            self._user = message.user
         if self._open:
             self._agent.tree.stop("withdrawn")
         self._turns += 1
