@@ -84,7 +84,7 @@ async def _gated(resources: Resources, catalog: Catalog, job: CallJob) -> Result
 
     started = time.monotonic()
     try:
-        if job.once:
+        if job.once and not choice.offer.inline:
             await Pulse.current.get().claim()
             started = time.monotonic()
         async with asyncio.timeout(choice.offer.timeout):

@@ -160,6 +160,8 @@ class Catalog:
         target = use.activity or use.workflow or ""
         alias_of = target if use.name else ""
         offer = _offer(use.name or target, use, parameters=object_schema(use.inputs), alias_of=alias_of)
+        # The gate and the write's start then share a workflow task, so no reset can fall between them.
+        offer = offer.replace(inline=not (use.read_only or use.idempotent))
         return _guarded(agent, offer, use, use, use.examples, at)
 
     def _topic(self, agent: str, name: str, topic: Topic, at: Location) -> Choice:

@@ -41,16 +41,12 @@ class Gate:
         if ruling.verdict == "denied":
             return self._end("denied", f"Denied: {ruling.why}.")
         if choice.offer.effect == "write" and not job.once:
-            return self._end(
-                "denied", f"{job.call.name} became a write during this turn. Try it in the next."
-            )
+            return self._end("denied", f"{job.call.name} became a write during this turn. Try it in the next.")
 
         for block in job.blocks:
             if block.why == "unknown" and self._repeats(block, normalise):
                 text = "The same call was made before and may have taken effect."
-                return self._end(
-                    "blocked", f"{text} A person must resolve {block.id} before it can run again."
-                )
+                return self._end("blocked", f"{text} A person must resolve {block.id} before it can run again.")
             # Twin calls have a request each, and rejecting one must not undo the approval of the other.
             if block.why == "rejected" and not job.settled and self._repeats(block, normalise):
                 return self._end("blocked", "A person already declined this call. Do not try it again.")
@@ -114,8 +110,11 @@ class Gate:
         )
 
     def _repeats(self, block: Block, normalise: Callable[[Values], Values]) -> bool:
+        if block.tool != self.choice.offer.target:
+            return False
         try:
-            return block.tool == self.choice.offer.target and normalise(block.arguments) == self.arguments
+            # A default such as a new UUID spells the same call differently each time.
+            return block.arguments == self.job.call.arguments or normalise(block.arguments) == self.arguments
         except ToolError:
             return False
 

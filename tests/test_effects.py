@@ -1,9 +1,13 @@
 """A write runs at most once, and an outcome that is not known is said to be unknown."""
 
+from functools import partial
+
 import pytest
 from support import BANK, BANK_TOOLS, edit, histories, until
+from temporalio import activity
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
+from temporalio.worker import Worker
 
 from retinue.client import NotFound
 from retinue.testing import call
@@ -68,6 +72,23 @@ async def test_a_write_that_times_out_or_raises_is_unknown_and_not_repeated(agen
     assert [each.id for each in turn.unknown] == [f"{turn.session}#c1"]
 
 
+async def test_a_default_that_differs_each_time_does_not_hide_a_repeat(retinue, write_project, ledger):
+    tools = """
+        import pydantic, uuid
+
+        class Order(pydantic.BaseModel):
+            id: uuid.UUID = pydantic.Field(default_factory=uuid.uuid4)
+
+        @tool
+        def place(order: Order) -> None:
+            effect("placed")
+            raise ConnectionError
+    """
+    agents = await retinue(write_project("agents: {a: {tools: [tools:place]}}", tools))
+    agents.model.script("a", call("place", order={}), call("place", order={}))
+    assert ("must resolve" in (await agents.run("Go")).reply, ledger()) == (True, ["placed"])
+
+
 async def test_a_tool_error_means_nothing_was_done(agents, ledger):
     agents.model.script("front", call("refuse"), call("refuse"))
     turn = await agents.run("Go")
@@ -96,7 +117,9 @@ async def test_an_unknown_write_blocks_later_children_and_runs_until_a_person_re
     await agents.run("Pay again", session=turn.session)
     assert ledger() == ["pay 13", "pay 13"]
     assert "did not take effect" in agents.model.seen_by("front")
-    assert "The bank has no such payment." in "".join(each.model_dump_json() for each in await agents.audit(turn.session))
+    assert "The bank has no such payment." in "".join(
+        each.model_dump_json() for each in await agents.audit(turn.session)
+    )
 
 
 async def test_a_write_cancelled_midway_is_unknown(agents, ledger):
@@ -110,7 +133,11 @@ async def test_a_write_cancelled_midway_is_unknown(agents, ledger):
 
 
 async def test_withdrawing_a_turn_lets_its_running_write_finish(agents, ledger, tmp_path):
-    edit(agents.project.file, "permissions: [write]\n    tools: [tools:slow", "permissions: [write, talk]\n    tools: [tools:slow")
+    edit(
+        agents.project.file,
+        "permissions: [write]\n    tools: [tools:slow",
+        "permissions: [write, talk]\n    tools: [tools:slow",
+    )
     edit(agents.project.file, "{back: }", "{back: {confirm: true}}")
     agents.model.script("front", [call("stall"), call("back", task="Go")])
     agents.model.script("front", "Fine.", when="Never mind")
@@ -153,9 +180,19 @@ async def test_a_read_that_became_a_write_in_mid_turn_does_not_run(retinue, writ
             effect("wrote")
     """
     agents = await retinue(write_project("agents: {a: {tools: [tools:reads]}}", tools))
-    agents.model.script("a", lambda _: edit(agents.project.file, "reads", "writes") or call("act"), lambda p: p.results[0])
+    agents.model.script(
+        "a", lambda _: edit(agents.project.file, "reads", "writes") or call("act"), lambda p: p.results[0]
+    )
     assert "became a write" in (await agents.run("Go")).reply
     assert ledger() == []
+
+
+async def test_an_activity_that_became_a_python_write_in_mid_turn_does_not_run(retinue, write_project, ledger):
+    native = "{activity: leave, description: Leave.}"
+    agents = await retinue(write_project(f"agents: {{a: {{tools: [{native}]}}}}", TOOLS))
+    change = partial(edit, agents.project.file, native, "tools:leave")
+    agents.model.script("a", lambda _: change() or call("leave"), lambda prompt: prompt.results[0])
+    assert ("did not run" in (await agents.run("Go")).reply, ledger()) == (True, [])
 
 
 async def reset(agents, history, after):
@@ -163,6 +200,10 @@ async def reset(agents, history, after):
     events = iter(history.events)
     next(each for each in events if each.HasField(after))
     task = next(each for each in events if each.HasField("workflow_task_completed_event_attributes"))
+    await reset_to(agents, history, task)
+
+
+async def reset_to(agents, history, task):
     request = ResetWorkflowExecutionRequest(
         namespace="default",
         workflow_execution=WorkflowExecution(workflow_id=history.workflow_id, run_id=history.run_id),
@@ -198,3 +239,25 @@ async def test_after_a_reset_even_a_free_write_of_a_child_waits_for_a_person(ban
     await reset(agents, (await histories(agents.temporal, turn.session))[0], "activity_task_completed_event_attributes")
     [request] = (await agents.wait(turn.session)).requests
     assert (request.kind, request.agent, ledger()) == ("consent", "teller", ["pay 5"])
+
+
+async def test_a_reset_to_just_before_a_users_activity_waits_for_a_person(retinue, write_project):
+    shipped = []
+
+    @activity.defn
+    async def ship() -> None:
+        shipped.append(True)
+
+    text = "agents: {a: {tools: [{activity: ship, task_queue: depot, description: Ship it.}]}}"
+    agents = await retinue(write_project(text))
+    agents.model.script("a", call("ship"))
+    async with Worker(agents.temporal, task_queue="depot", activities=[ship]):
+        turn = await agents.run("Go", user="ann")
+        [history] = await histories(agents.temporal, turn.session)
+        scheduled = (each.activity_task_scheduled_event_attributes for each in history.events)
+        task = next(each.workflow_task_completed_event_id for each in scheduled if each.activity_type.name == "ship")
+        await reset_to(agents, history, history.events[task - 1])
+        [request] = (await agents.wait(turn.session)).requests
+        assert (request.kind, len(shipped)) == ("consent", 1)
+        await agents.answer(request, "yes", user="ann")
+        assert ((await agents.wait(turn.session)).status, len(shipped)) == ("replied", 2)
