@@ -40,7 +40,8 @@ class Mask:
             return self.text(value)
         if type(value) in (int, float):
             return value if self.text(as_text(value)) == as_text(value) else MASK
-        return map_items(value, self.value)
+        masked = map_items(value, self.value)
+        return self._keys(masked) if self and isinstance(value, dict) else masked
 
     def variables(self, variables: Values) -> Values:
         return {name: MASK if name in self._private else self.value(v) for name, v in variables.items()}
@@ -48,3 +49,13 @@ class Mask:
     def public(self, variables: Values) -> Values:
         """The variables that a prompt may use."""
         return {name: self.value(v) for name, v in variables.items() if name not in self._private}
+
+    def _keys(self, items: Values) -> Values:
+        """Keys that come out the same are numbered, so that an approver still sees every item."""
+        masked: Values = {}
+        for index, (key, item) in enumerate(items.items()):
+            name = self.text(key)
+            while name in masked:
+                name += f" {index + 1}"
+            masked[name] = item
+        return masked

@@ -147,10 +147,21 @@ async def test_a_private_variable_reaches_tools_and_never_a_model_or_an_approver
     assert "4111" not in agents.model.seen_by("front") + agents.model.seen_by("vault")
 
 
+async def test_a_private_value_is_masked_as_a_key_too(agents):
+    edit(agents.project.file, "{{ card }}", "{{ balances | tojson }}")
+    agents.model.script("front", call("vault"))
+    agents.model.script("vault", "ok")
+    await agents.run("Go", variables={"card": ["4111-1", "4111-2"], "balances": {"4111-1": 5, "4111-2": 7}})
+    assert "4111" not in agents.model.seen_by("front") + agents.model.seen_by("vault")
+    assert '{"[private]":5,"[private] 2":7}' in agents.model.prompts[0].body["messages"][0]["content"]
+
+
 async def test_typed_outputs_are_checked_and_a_direct_reply_saves_a_model_call(agents):
     agents.model.script("front", call("pricer", task="Price it"))
     agents.model.script("pricer", "It is cheap.")
-    agents.model.script("pricer", call("finish", price="low"), call("finish", price=9.5, findings="It is 9.50."), when="finish")
+    agents.model.script(
+        "pricer", call("finish", price="low"), call("finish", price=9.5, findings="It is 9.50."), when="finish"
+    )
     turn = await converse(agents, "Price")
     assert (turn.reply, [each.agent for each in agents.model.prompts].count("front")) == ("It is 9.50.", 1)
 
