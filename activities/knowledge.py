@@ -23,6 +23,7 @@ from numpy.typing import NDArray
 from ..core.errors import RetinueError
 from .documents import Passage, find_documents, read_passages
 from .embeddings import DIMENSIONS, MODEL, embed
+from .stamps import stamp_of
 
 __all__ = ["Index", "Passage", "Refreshed"]
 
@@ -149,7 +150,7 @@ class Index:
             with db:
                 for source in stamps.keys() - found.keys():
                     _forget(db, source)
-            due = sorted(source for source, path in found.items() if _stamp(path) != stamps.get(source))
+            due = sorted(source for source, path in found.items() if stamp_of(path) != stamps.get(source))
             for done, source in enumerate(due):
                 progress(done, len(due))
                 if cause := _update(db, source, found[source]):
@@ -164,9 +165,7 @@ class Index:
             after = dict(db.execute("SELECT source, digest FROM files WHERE cause IS NULL"))
         self._checked = time.monotonic()
         kept, same = len(before.keys() & after.keys()), len(before.items() & after.items())
-        return Refreshed(
-            len(after) - kept, kept - same, len(before) - kept, same, dict(sorted(skipped.items()))
-        )
+        return Refreshed(len(after) - kept, kept - same, len(before) - kept, same, dict(sorted(skipped.items())))
 
     def _search(self, query: str, limit: int) -> tuple[list[Passage], bool]:
         """Return the best passages that are current, and whether any was passed over as out of date."""
@@ -181,7 +180,7 @@ class Index:
             cosines = np.einsum("ij,j->i", matrix, vector)
             for row in _rank(db, query, ids, cosines, max(limit, _CANDIDATES)):
                 source, location, text, stamp = db.execute(sql, [row]).fetchone()
-                if _stamp(self._folder / source) != stamp:
+                if stamp_of(self._folder / source) != stamp:
                     stale = True
                 else:
                     passages.setdefault(text, Passage(source, location, text))
@@ -206,7 +205,7 @@ class Index:
 
 def _update(db: sqlite3.Connection, source: str, path: str) -> str | None:
     """Index one file in one transaction. Return the cause of a fault that may pass, and so is not stored."""
-    stamp = _stamp(path)  # Taken first, so that a write during the read shows next time.
+    stamp = stamp_of(path)  # Taken first, so that a write during the read shows next time.
     try:
         # A long refresh gets here minutes after it judged the links.
         if os.path.realpath(path) != path:
@@ -269,9 +268,7 @@ def _mark_changed(db: sqlite3.Connection) -> None:
     db.execute("REPLACE INTO state VALUES ('version', ?)", [uuid.uuid4().hex])
 
 
-def _rank(
-    db: sqlite3.Connection, query: str, ids: list[int], cosines: NDArray[np.float32], count: int
-) -> list[int]:
+def _rank(db: sqlite3.Connection, query: str, ids: list[int], cosines: NDArray[np.float32], count: int) -> list[int]:
     """Return the IDs of the relevant passages, best first. `ids` ascend, and `cosines` go with them."""
     # Only letters and digits reach FTS, always in quotes, so no query text is read as an operator.
     words = [word for word in _WORD.findall(query.lower()) if not _FILLER.fullmatch(word)]
@@ -299,9 +296,7 @@ def _best_matches(db: sqlite3.Connection, terms: list[str], count: int) -> dict[
     return {row: score / rows[0][1] for row, score in rows}
 
 
-def _coverage(
-    db: sqlite3.Connection, terms: list[str], candidates: list[int], total: int
-) -> dict[int, float]:
+def _coverage(db: sqlite3.Connection, terms: list[str], candidates: list[int], total: int) -> dict[int, float]:
     """Return the share of the terms that each candidate holds. The rarer a term, the more it counts."""
     sql = """SELECT count(*), json_group_array(rowid) FILTER (WHERE rowid IN (SELECT value FROM json_each(?)))
              FROM words WHERE words MATCH ?"""
@@ -336,15 +331,6 @@ def _codes(text: str) -> list[str]:
 
 def _state(db: sqlite3.Connection, key: str) -> str | None:
     return db.execute("SELECT max(value) FROM state WHERE key = ?", [key]).fetchone()[0]
-
-
-def _stamp(path: str | Path) -> str:
-    """Return what changes when the file does. The change time also catches a copy that keeps its date."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return ""
-    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
 
 
 def _normal(text: str) -> str:

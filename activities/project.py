@@ -21,6 +21,7 @@ from ..core.protocol import DEFAULT_QUEUE
 from ..core.tools import Tool
 from ..core.wire import digest
 from .keyfiles import read_public
+from .stamps import stamp_of
 
 log = logging.getLogger("retinue")
 
@@ -55,13 +56,13 @@ class Project:
     @property
     def stale(self) -> bool:
         """Whether `current` has files to read."""
-        return self._lock.locked() or any(_stamp(path) != stamp for path, stamp in list(self._watched.items()))
+        return self._lock.locked() or any(stamp_of(path) != stamp for path, stamp in list(self._watched.items()))
 
     def current(self) -> Catalog:
         """The catalog as the files now stand. While they are invalid: the last valid one, with a fault."""
         if self.stale:
             with self._lock:
-                if any(_stamp(path) != stamp for path, stamp in self._watched.items()):
+                if any(stamp_of(path) != stamp for path, stamp in self._watched.items()):
                     self._reload()
         return self.last
 
@@ -79,7 +80,7 @@ class Project:
             definitions = self._agents
         else:
             assert self.file
-            self._watched[self.file] = _stamp(self.file)
+            self._watched[self.file] = stamp_of(self.file)
             definitions, self.source = read_definitions(self.file, str(self._agents))
 
         problems: list[Problem] = []
@@ -116,7 +117,7 @@ class Project:
     def public_key(self, approver: str, key: str) -> str:
         if not key.startswith("ssh-"):
             path = self.folder / Path(key).expanduser()
-            self._watched[path] = _stamp(path)
+            self._watched[path] = stamp_of(path)
         make = f"retinue keys new {approver} --out {key.removesuffix('.pub')}"
         return read_public(key, self.folder, f" Make it with `{make}`.")
 
@@ -168,11 +169,3 @@ def _functions(definitions: Definitions) -> Iterator[tuple[Function, Location]]:
         holders += [(use, ("agents", name, "tools", index)) for index, use in enumerate(agent.tools)]
         holders += [(topic, ("agents", name, "topics", key)) for key, topic in agent.topics.items()]
     return ((holder.run, (*at, "run")) for holder, at in holders if holder.run is not None)
-
-
-def _stamp(path: Path) -> object:
-    try:
-        stat = path.stat()
-    except OSError:
-        return None
-    return stat.st_mtime_ns, stat.st_ctime_ns, stat.st_size, stat.st_ino

@@ -10,6 +10,7 @@ import traceback
 from pathlib import Path
 
 import pytest
+from support import until
 
 from retinue.activities.mcp_servers import McpServers
 from retinue.core import McpServer, RetinueError, ToolError
@@ -28,12 +29,6 @@ def http(port, path="/mcp"):
 
 def lines(path):
     return path.read_text().splitlines() if path.exists() else []
-
-
-async def until(condition):
-    async with asyncio.timeout(20):
-        while not condition():
-            await asyncio.sleep(0.01)
 
 
 def gone(pid):
