@@ -82,6 +82,8 @@ def outcome(offer: Offer | None, call: Call, result: Result) -> str:
     """One call's part of the answer."""
     given = ", ".join(_short(as_text(value)) for value in call.arguments.values())
     what = f"{call.name} ({given})" if given and offer and offer.kind != "agent" else call.name
+    if result.status == "error" and result.text.startswith(f"{call.name} stopped."):
+        return result.text
     if result.status != "ok":
         return f"{what} {_ENDINGS[result.status]}. {result.text}".strip()
     if offer and offer.kind == "knowledge" and result.citations:

@@ -26,7 +26,10 @@ _FORMATS = {
 _ALONE = r"(?<![\w@/-])(?<!\w[.,])(?:{})(?![\w@/-]|[.,'’]\w)"
 NAME = r"[A-Z][\w'’-]*(?: [A-Z0-9][\w'’-]*)*"
 SETS = re.compile(r"\b(?:set|change|update|rename|switch)\b", re.I)
-_UNIT = re.compile(r"\s*(?:%|(?:percent|time|second|minute|hour|day|week|month|year)s?\b)", re.I)
+_PERIODS = ["second", "minute", "hour", "day", "week", "month", "year"]
+_UNIT = re.compile(rf"\s*(?:%|(?:percent|time|{'|'.join(_PERIODS)})s?\b)", re.I)
+_SCALES = {"k", "grand", "mil", "bn", "cent", "pence", "percent"}
+_SHIFTS = {"minus", "negative", "least", "most"}
 
 # What may follow a slot's name.
 _VERB = re.compile(
@@ -97,13 +100,15 @@ def mentions_of(text: str, slot: Slot) -> Iterator[Mention]:
         name = r"[\s_-]".join(word for word in words(slot.name) if word != "is")
         for match in re.finditer(rf"\b(not? |without |non-)?{name}\b(?:\s*(?:[=:]|is)\s*(\w+))?", text, re.I):
             value = phrasing.yes_or_no(match[2]) if match[2] else not match[1]
-            yield Mention(match.span(), None if _denied(text, match.start()) else value)
+            clause = re.split(r"[,.;!?]| and | with ", text[max(0, match.start() - 40) : match.start()])[-1]
+            yield Mention(match.span(), None if _denied(text, match.start()) or NEGATION.search(clause) else value)
     elif slot.type in ("integer", "number"):
         for match in _NUMERIC.finditer(text):
             token = match[0].rstrip(".,;:!?)")
             span = (match.start(), match.start() + len(token))
             measures = _UNIT.match(text, span[1]) and (slot.identifies or text[span[1] :].lstrip()[0] == "%")
-            value = None if measures or _denied(text, span[0]) else _number(token.strip("\"'“”"), slot)
+            doubtful = measures or _denied(text, span[0]) or _converts(text, span, slot)
+            value = None if doubtful else _number(token.strip("\"'“”"), slot)
             yield Mention(span, value)
     elif pattern := pattern_of(slot):
         with contextlib.suppress(re.error):
@@ -116,7 +121,16 @@ def mentions_of(text: str, slot: Slot) -> Iterator[Mention]:
 
 def _denied(text: str, position: int) -> bool:
     before = " ".join(word for word in words(text[max(0, position - 40) : position]) if word not in FILLER)
-    return bool(re.search(r"\b(?:(?:not|except|but|than)(?: \w+)?|without|over|under|above|below|up|down)$", before))
+    denials = r"(?:not|except|but|than)(?: \w+)?|don'?t|without|over|under|above|below|up|down"
+    return bool(re.search(rf"\b(?:{denials})$", before))
+
+
+def _converts(text: str, span: Span, slot: Slot) -> bool:
+    """Whether a word beside a number gives it another value: "minus 3", "5 grand", or "2 weeks" for days."""
+    before = re.search(r"(\w+)\s+$", text[max(0, span[0] - 20) : span[0]])
+    after = re.match(r"\s+(\w+)", text[span[1] : span[1] + 20])
+    other = _SCALES.union(_PERIODS if slot.stems.intersection(_PERIODS) else ()) - slot.stems
+    return bool((before and before[1].casefold() in _SHIFTS) or (after and other.intersection(stems(after[1]))))
 
 
 def _real_date(text: str, slot: Slot) -> bool:

@@ -54,10 +54,10 @@ FORBIDS = re.compile(
     rf"\b{_TAKEN_BACK}\b|(?:^|[,.;!?]\s*)(?:(?:actually|wait|oh|no|please)\W+)*(?:no|stop|don['’]?t|do not)\W*$",
     re.I,
 )
-_GIVES_UP = re.compile(
-    rf"\W*(?:(?:oh|no|actually|sorry|please)\W+)*(?:{_TAKEN_BACK}|cancel|stop|quit|skip|none|neither|no thanks"
-    r"|i (?:don['’]?t|do not) know|no idea|not sure)\W*",
-    re.I,
+_LEAD_IN = r"\W*(?:(?:oh|no|actually|sorry|please)\W+)*"
+_CANCELS = re.compile(rf"{_LEAD_IN}(?:{_TAKEN_BACK}|cancel|stop|quit)\W*", re.I)
+_PASSES = re.compile(
+    rf"{_LEAD_IN}(?:skip|none|neither|no thanks|i (?:don['’]?t|do not) know|no idea|not sure)\W*", re.I
 )
 _YES = _set("yes y yeah yep sure ok okay true correct confirm ja")
 _NO = _set("no n nope false don't nei")
@@ -159,26 +159,21 @@ def frame(text: str) -> str:
     return COLON.split(QUOTED.sub("", text), maxsplit=1)[0]
 
 
+def cancels(answer: str) -> bool:
+    """Whether all that it says is to drop the request."""
+    return bool(_CANCELS.fullmatch(answer[:100]))
+
+
 def gives_up(answer: str) -> bool:
-    return bool(_GIVES_UP.fullmatch(answer[:100]))
+    return cancels(answer) or bool(_PASSES.fullmatch(answer[:100]))
 
 
 def yes_or_no(answer: str) -> bool | None:
-    """None for anything but a plain yes or no, such as "yes, but not today"."""
-    said = set(words(answer)) - {
-        "please",
-        "thanks",
-        "thank",
-        "you",
-        "do",
-        "it",
-        "go",
-        "ahead",
-        "i",
-        "am",
-        "is",
-    }
-    return None if not said else True if said <= _YES else False if said <= _NO | {"not"} else None
+    """None for anything but a plain yes or no, such as "yes, but not today" or "Is it correct?"."""
+    said = set(words(answer)) - _set("please thanks thank you do it go ahead i am is")
+    if not said or is_question(answer):
+        return None
+    return True if said <= _YES else False if said <= _NO | {"not"} else None
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from .definitions import Step
 from .errors import ToolError
 from .expressions import fill, holds, names_in, render
 from .extraction import read_answer
+from .phrasing import cancels
 from .privacy import Mask
 from .protocol import Move, StepJob
 from .schemas import Value, conform, object_schema
@@ -126,6 +127,8 @@ class _Run:
         if step.ask is not None:
             slot = Slot((step.into or "",), step.expect.json_schema())
             value = read_answer(last.text, slot) if last.text.strip() else step.expect.default
+            if cancels(last.text) and (value is None or not slot.item.enum):
+                raise ToolError("It was told to leave the request.")
             if value is None and self.asked >= step.attempts:
                 raise ToolError(f"It got no valid answer for {step.into} in {self.asked} tries.")
             if value is None:
@@ -245,7 +248,9 @@ class _Run:
 
     def _call(self, name: str, arguments: Values) -> Move:
         ahead = self.ops[min([self.at, *(start + 1 for start in self._enclosing())]) :]
-        read = set[str]().union(*(_reads(op.step) for op in ahead[not self.loops and name != ASK :] if op.kind == "do"))
+        # Only a loop, or a question that is asked again, comes back to this step.
+        ahead = ahead if self.loops or name == ASK else ahead[1:]
+        read = set[str]().union(*(_reads(op.step) for op in ahead if op.kind == "do"))
         # A private local is kept even where no step reads it, so that its value stays masked.
         needed = read | self.private | self.job.topic.outputs.keys()
         cursor = _Cursor(

@@ -169,6 +169,19 @@ def test_what_is_in_doubt_is_not_chosen(function, text, key):
     assert key not in reading.values | reading.several
 
 
+@pytest.mark.parametrize(
+    ("slot", "text"),
+    [
+        (Slot(("projector",), {"type": "boolean"}), "Book it, I don't need a projector"),
+        (Slot(("projector",), {"type": "boolean"}), "Book it, no need for a projector"),
+        (Slot(("room",), {"enum": ["oak", "birch"]}), "Book a room, I don't want oak"),
+        (Slot(("days",), {"type": "integer"}), "Book it for 2\xa0weeks"),
+    ],
+)
+def test_a_value_that_is_turned_down_or_in_another_unit_is_not_taken(slot, text):
+    assert read_request(text, [slot], Wording.of("book", "Book a room."), careful=False).values == {}
+
+
 def test_a_plain_list_is_kept_whole():
     assert read(delete_record, "delete records 41, 42 and 43").several == {"record_id": [41, 42, 43]}
 
@@ -204,6 +217,17 @@ def test_nested_and_endless_schemas():
         ("count", {"type": "integer", "maximum": 5}, "one", 1),
         ("count", {"type": "integer", "maximum": 5}, "6", None),
         ("count", {"type": "integer"}, "How much are 2?", None),
+        ("days", {"type": "integer"}, "two weeks", None),
+        ("days", {"type": "integer"}, "3 days", 3),
+        ("age", {"type": "integer"}, "17 years", 17),
+        ("amount", {"type": "number"}, "5 grand", None),
+        ("amount", {"type": "number"}, "50 cents", None),
+        ("amount", {"type": "number"}, "minus 20", None),
+        ("amount", {"type": "number"}, "at least 20", None),
+        ("amount_cents", {"type": "integer"}, "50 cents", 50),
+        ("sure", {"type": "boolean"}, "Is it correct?", None),
+        ("sure", {"type": "boolean"}, "ok?", None),
+        ("sure", {"type": "boolean"}, "It is correct", True),
         ("sure", {"type": "boolean"}, "No, thanks", False),
         ("sure", {"type": "boolean"}, "Yes!", True),
         ("sure", {"type": "boolean"}, "yes, but not today", None),

@@ -8,11 +8,12 @@ import pytest
 from ruamel.yaml import YAML
 
 from retinue.core import limits
+from retinue.core.answers import outcome
 from retinue.core.definitions import Topic
 from retinue.core.protocol import StepJob
 from retinue.core.requests import User
 from retinue.core.steps import advance
-from retinue.core.transcript import Citation, Result, merged
+from retinue.core.transcript import Call, Citation, Result, merged
 
 
 class Run:
@@ -77,6 +78,21 @@ def test_an_invalid_variable_is_asked_for_a_bounded_number_of_times():
     run = Run(ORDER, "0", "1,234", variables={"count": -1})
     assert (len(run.questions), run.result.status) == (2, "error")
     assert "no valid answer for count in 2 tries" in run.result.text
+
+
+@pytest.mark.parametrize("expect", ["{}", "{type: integer}", "{enum: [home, work]}"])
+@pytest.mark.parametrize("answer", ["cancel", "Oh, never mind!"])
+def test_a_user_can_leave_a_question_and_no_later_step_runs(expect, answer):
+    run = Run(f"steps: [{{ask: Which, into: place, expect: {expect}}}, {{call: open_ticket}}]", answer)
+    assert (len(run.calls), run.result.status) == (1, "error")
+    said = outcome(None, Call(id="c1", name="t"), run.result)
+    assert said == "t stopped. It was told to leave the request."
+
+
+@pytest.mark.parametrize(("expect", "answer"), [("{enum: [keep, cancel]}", "cancel"), ("{}", "none")])
+def test_an_answer_that_only_sounds_like_leaving_is_kept(expect, answer):
+    run = Run(f'steps: [{{ask: Which, into: wish, expect: {expect}}}, {{say: "{{{{ wish }}}}"}}]', answer)
+    assert (run.result.status, run.result.text) == ("ok", answer)
 
 
 def test_loops_nest_and_their_lists_stay_out_of_the_cursor():
