@@ -34,6 +34,8 @@ class Workspace:
     """Set on the embedded server."""
     exits: contextlib.AsyncExitStack
     _served: set[str] = field(default_factory=set[str])
+    _standing: set[str] = field(default_factory=set[str])
+    """Task queues that were found to have a worker already."""
 
     @property
     def has_file(self) -> bool:
@@ -96,9 +98,12 @@ class Workspace:
 
     async def serve(self, task_queue: str, project: "Project | None" = None, **options: Any) -> None:
         """On the embedded server, runs the queue's project and those of its services until the command ends."""
-        if not self.server or task_queue in self._served or embedded.has_standing_worker(task_queue):
+        if not self.server or task_queue in self._served | self._standing:
             return
         file = embedded.project_of(task_queue)
+        if embedded.has_standing_worker(task_queue):
+            self._standing.add(task_queue)
+            return await self._serve_services(_as_written(file), options)
         if project is None and file is None:
             return
         from ..worker import serving
@@ -110,7 +115,10 @@ class Workspace:
         queues = list({task_queue, *catalog.task_queues} - self._served)
         self._served |= set(queues)
         await self.exits.enter_async_context(serving(self.client.temporal, project, queues, **options))
-        for service in catalog.definitions.services.values():
+        await self._serve_services(catalog.definitions, options)
+
+    async def _serve_services(self, definitions: Definitions | None, options: dict[str, Any]) -> None:
+        for service in definitions.services.values() if definitions else ():
             if service.task_queue:
                 await self.serve(service.task_queue, **options)
 
@@ -136,6 +144,14 @@ class Workspace:
 
     def _default_queue(self, file: Path) -> str:
         return embedded.queue_for(file) if self.server else DEFAULT_QUEUE
+
+
+def _as_written(file: Path | None) -> Definitions | None:
+    """None for a file that is gone or invalid, which its own worker reports."""
+    from ..activities.project import read_definitions
+
+    with contextlib.suppress(RetinueError):
+        return read_definitions(file)[0] if file else None
 
 
 @contextlib.asynccontextmanager

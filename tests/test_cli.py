@@ -42,7 +42,11 @@ def test_an_approval_survives_each_command_and_its_server_ending(project, tmp_pa
     turn = project("run", "Delete record 42", "--session", "s", "--user", "ann", code=3)
     assert (list(turn), turn["status"]) == (["session", "status", "reply", "requests"], "waiting")
     [request] = turn["requests"]
-    assert (request["tool"], request["arguments"], request["chain"]) == ("delete_record", {"record_id": 42}, ["helpdesk", "records"])
+    assert (request["tool"], request["arguments"], request["chain"]) == (
+        "delete_record",
+        {"record_id": 42},
+        ["helpdesk", "records"],
+    )
     assert not processes_in(tmp_path)
     assert project("inbox") == [request]
     assert project("status", "s")["status"] == "waiting"
@@ -110,7 +114,9 @@ def test_a_message_sent_with_no_worker_is_kept(project, temporal_server):
     error = project("run", "How much is a monitor?", "-s", "patient", "--user", "ann", code=1, **remote)["error"]
     assert error.startswith("No worker is polling the task queue retinue.")
     assert project("status", "patient", **remote)["status"] == "no_worker"
-    with subprocess.Popen([RETINUE, "worker"], cwd=project.folder, env=project.env | remote, stdout=subprocess.PIPE) as worker:
+    with subprocess.Popen(
+        [RETINUE, "worker"], cwd=project.folder, env=project.env | remote, stdout=subprocess.PIPE
+    ) as worker:
         try:
             worker.stdout.readline()
             assert project("wait", "patient", **remote)["reply"] == "A monitor costs $249 for ann."
@@ -134,10 +140,36 @@ def test_dev_reports_each_save_and_a_killed_command_leaves_no_server(project, tm
     assert project("sessions") == []
 
 
+def test_a_command_brings_up_a_service_while_dev_serves_its_parent(project):
+    agent = "{fallback: greet, topics: {greet: {steps: [say: Served.]}}}"
+    (project.folder / "far.yaml").write_text(f"task_queue: far\nagents: {{far: {agent}}}")
+    (project.folder / "near.yaml").write_text(
+        "agents: {near: {connected: {far: {history: none, hidden: true}},\n"
+        " fallback: go, topics: {go: {steps: [call: far]}}}}\n"
+        "services: {far: {task_queue: far, description: Greets., timeout: 10s}}"
+    )
+    with subprocess.Popen(
+        [RETINUE, "dev", "-f", "near.yaml"], cwd=project.folder, env=project.env, stdout=subprocess.PIPE, text=True
+    ) as dev:
+        try:
+            assert any(line.startswith("Web UI:") for line in dev.stdout)
+            for file in ("far.yaml", "near.yaml"):
+                done = cli("run", "Hello", "-f", file, cwd=project.folder, env=project.env)
+                assert done.stdout == "Served.\n", done.stderr
+        finally:
+            dev.terminate()
+
+
 def test_the_demo_signs_by_itself_with_no_terminal(project):
     done = cli("demo", cwd=project.folder.parent, env=project.env)
     assert done.returncode == 0, done.stderr
-    for expected in ("ThinkPad", "A laptop costs $999", "its own example key", "Record 42 is deleted.", "Web UI: http://127.0.0.1:"):
+    for expected in (
+        "ThinkPad",
+        "A laptop costs $999",
+        "its own example key",
+        "Record 42 is deleted.",
+        "Web UI: http://127.0.0.1:",
+    ):
         assert expected in done.stdout
 
 
@@ -164,7 +196,9 @@ def test_the_starter_project_passes_its_own_checks(project):
         jsonschema.validate(YAML(typ="safe").load(file), schema)
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate({"agents": {"a": {"conected": {}}}}, schema)
-    done = subprocess.run([sys.executable, "-m", "pytest"], cwd=project.folder, env=project.env, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest"], cwd=project.folder, env=project.env, capture_output=True, text=True
+    )
     assert "2 passed" in done.stdout, done.stdout
 
 
