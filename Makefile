@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN = .venv/bin
 
-.PHONY: install demo test chaos lint bench constraints
+.PHONY: install demo test chaos lint docs bench constraints
 
 install: .venv/installed
 
@@ -24,6 +24,9 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright
+
+docs: install
+	$(BIN)/python docs/cli_reference.py
 
 bench: install
 	$(BIN)/python -m benchmarks.throughput $(if $(DATA),--data "$(DATA)") $(if $(OUT),--out "$(OUT)") $(FLAGS)

@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import replace
 from datetime import timedelta
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,6 +15,7 @@ from temporalio.worker import Worker, WorkerConfig, WorkflowRunner
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
 from .activities.archive_schedule import keep_scheduled
+from .activities.defining import KeepClaims
 from .activities.encryption import encrypting, require_encryption
 from .activities.observations import projects
 from .activities.project import Project
@@ -67,6 +69,7 @@ class RetinuePlugin(SimplePlugin):
         resources = Resources(self._agents, settings["task_queue"])
         self._resources.setdefault(settings["task_queue"], []).append(resources)
         settings["activities"] = [*settings["activities"], *activities(resources)]
+        settings["interceptors"] = [*settings["interceptors"], KeepClaims()]
         settings |= {name: ours for name, (default, ours) in _SETTINGS.items() if settings[name] == default}
         return super().configure_worker(config)
 
@@ -91,6 +94,8 @@ async def serving(
 ) -> AsyncGenerator[None]:
     """Runs a worker for each of the project's task queues, or for those named. They drain at the end."""
     plugin = RetinuePlugin(project, archive=archive)
+    # History repeats this in every task. Temporal's default is a digest of all loaded code, which is slow to make.
+    options.setdefault("build_id", version("retinue"))
     async with contextlib.AsyncExitStack() as workers:
         running = [
             await workers.enter_async_context(Worker(client, task_queue=queue, plugins=[plugin], **options))

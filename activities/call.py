@@ -31,8 +31,6 @@ log = logging.getLogger("retinue")
 
 
 async def call(resources: Resources, job: CallJob) -> Called:
-    if job.once:
-        Pulse.current.get().will_claim()
     started = time.monotonic()
     begin(job.scope, job.call.id)
     catalog = await resources.catalog()

@@ -15,7 +15,9 @@ from temporalio.common import RawValue
 from temporalio.converter import ActivitySerializationContext
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.service import RPCError
+from temporalio.worker import ActivityInboundInterceptor, ActivityOutboundInterceptor, Interceptor
 
+from ..core import protocol
 from ..core.display import one_line
 from ..core.errors import ToolError
 from ..core.wire import Wire
@@ -40,10 +42,6 @@ class Pulse:
     def show(self, text: str) -> None:
         self._details = [text]
         self._in(max(self._last + 0.05 - time.monotonic(), 0))
-
-    def will_claim(self) -> None:
-        """Call this before the first beat: one with no details could arrive late, and wipe out the claim."""
-        self._details = [""]
 
     async def claim(self) -> None:
         """Has Temporal store that a write is about to act. Raises ToolError if it may not.
@@ -113,3 +111,20 @@ def _logged(name: str, error: Exception) -> ApplicationError:
         next_retry_delay=fault.next_retry_delay,
         category=ApplicationErrorCategory.BENIGN,
     )
+
+
+class KeepClaims(Interceptor):
+    """A heartbeat with no details, ours or a tool's own, would wipe out its write's claim."""
+
+    def intercept_activity(self, next: ActivityInboundInterceptor) -> ActivityInboundInterceptor:
+        return _Inbound(next)
+
+
+class _Inbound(ActivityInboundInterceptor):
+    def init(self, outbound: ActivityOutboundInterceptor) -> None:
+        super().init(_Outbound(outbound) if outbound.info().activity_type == protocol.CALL else outbound)
+
+
+class _Outbound(ActivityOutboundInterceptor):
+    def heartbeat(self, *details: Any) -> None:
+        super().heartbeat(*(details or [""]))

@@ -1,5 +1,6 @@
 """The `retinue` command. Each command imports what it needs when it runs, so that `--help` is quick."""
 
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -12,20 +13,21 @@ from .leaving import leave_threads_behind
 def build() -> typer.Typer:
     app = typer.Typer(name="retinue", no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback()(command(retinue))
-    for function in (starting.demo, workers.dev, workers.worker, serve.serve):
-        app.command()(command(function))
-    for function in (starting.init, starting.schema, check.check, indexing.index):
-        app.command()(command(function, offline=True))
-    app.command("eval")(command(evaluate.evaluate, offline=True))
-    for function in (
-        *(sessions.run, sessions.start, sessions.wait, chat.chat),
-        *(requests.inbox, requests.approve, requests.reject, requests.answer),
-        *(sessions.sessions, sessions.status, sessions.cancel, sessions.resolve, audit.audit),
-    ):
-        app.command()(command(function))
 
-    for function in (codec.encryption_key, codec.codec):
-        app.command()(command(function, offline=True))
+    def add(*functions: Callable[..., object], offline: bool = False) -> None:
+        for function in functions:
+            app.command()(command(function, offline))
+
+    # `--help` keeps this order: define, converse, decide, inspect, operate.
+    add(starting.demo)
+    add(starting.init, check.check, offline=True)
+    app.command("eval")(command(evaluate.evaluate, offline=True))
+    add(indexing.index, starting.schema, offline=True)
+    add(chat.chat, sessions.run, sessions.start, sessions.wait)
+    add(requests.inbox, requests.approve, requests.reject, requests.answer)
+    add(sessions.sessions, sessions.status, audit.audit, sessions.cancel, sessions.resolve)
+    add(workers.dev, workers.worker, serve.serve)
+    add(codec.codec, codec.encryption_key, offline=True)
 
     sealed = typer.Typer(help="Export to the sealed archive, and verify it.", no_args_is_help=True)
     for function in (archive.export, archive.verify):

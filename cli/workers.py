@@ -22,7 +22,7 @@ async def dev(
     log_format: LogFormat = "text",
     log_level: LogLevel = "info",
 ) -> None:
-    """Run the embedded server, its Web UI and a worker, and report each save of the agents file."""
+    """Run the embedded server, its Web UI and a worker. It reports each save of the agents file."""
     await worker(options, None, metrics, log_format, log_level)
 
 

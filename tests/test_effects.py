@@ -170,6 +170,29 @@ async def test_a_write_under_a_terminated_agent_is_unknown(agents, ledger, victi
     assert roles.count("tool") == 2
 
 
+async def test_a_tool_that_heartbeats_by_itself_keeps_its_claim(retinue, write_project):
+    """A write that is lost with no heartbeat details counts as never begun, and is sent again."""
+    tools = """
+        from temporalio import activity
+
+        @tool
+        async def beat() -> bool:
+            handle = activity.client().get_workflow_handle(activity.info().workflow_id)
+
+            async def pending():
+                return (await handle.describe()).raw_description.pending_activities[0]
+
+            claimed = (await pending()).last_heartbeat_time
+            activity.heartbeat()
+            while (now := await pending()).last_heartbeat_time == claimed:
+                await asyncio.sleep(0.02)
+            return bool(now.heartbeat_details.payloads)
+    """
+    agents = await retinue(write_project("agents: {a: {tools: [tools:beat]}}", tools))
+    agents.model.script("a", call("beat"))
+    assert (await agents.run("Go")).reply == "true"
+
+
 async def test_a_read_that_became_a_write_in_mid_turn_does_not_run(retinue, write_project, ledger):
     tools = """
         @tool(read_only=True, name="act")

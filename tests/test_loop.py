@@ -81,7 +81,14 @@ async def test_calls_chosen_together_run_together_as_distinct_children(start):
 
 async def test_one_failure_cancels_nothing_and_attempts_are_bounded(start, ledger):
     agents = await start()
-    calls = [call("flaky"), call("look", key=-1), call("look", key="x"), call("nope"), call("b", task="t"), call("look")]
+    calls = [
+        call("flaky"),
+        call("look", key=-1),
+        call("look", key="x"),
+        call("nope"),
+        call("b", task="t"),
+        call("look"),
+    ]
     agents.model.script("root", calls)
     agents.model.script("b", Raw(400, {"error": {"message": "the child's model is down"}}))
     flaky, declined, invalid, invented, child, fine = (await agents.run("Go")).reply.split("\n")
@@ -125,6 +132,7 @@ async def test_money_is_a_budget(retinue, write_project):
     ("budget", "step", "expected"),
     [
         ("{time: 0.2s}", call("nap", seconds=0.3), "(0.2 s of work)"),
+        ("{time: 2s}", call("flaky"), "(2 s of work)"),
         ("{fan_out: 2}", [call("save")] * 3, "at most 2"),
         ("{depth: 1}", call("b", task="t"), "(depth of agents)"),
     ],

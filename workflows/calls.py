@@ -53,9 +53,9 @@ async def run_call(
             result = outcomes.unknown(call.id, why + last_heard(error), branch.begun)
         else:
             result = Result(call=call.id, status=stop or "error", text=outcomes.STOPPED[stop] if stop else why)
-        await _note(step, call, result)
+        result = await _note(step, call, result.replace(usage=branch.worked(ATTEMPTS * offer.timeout)))
     finally:
-        branch.write = None
+        branch.write = branch.since = None
         branch.below.clear()
     if offer.topic:
         return result  # It only passes on how its own calls ended.
@@ -97,7 +97,7 @@ async def _through_gate(
             return await _decide(step, call, stop, outcomes.STOPPED[stop])
         if over := history_spent():
             return await _decide(step, call, "over_budget", outcomes.out_of(over))
-        branch.write = write
+        branch.write, branch.since = write, workflow.time()
         try:
             called = unpack(Called, await _call_activity(step, offer, job, packed, local))
         except ActivityError as error:
@@ -107,7 +107,7 @@ async def _through_gate(
                 raise
             branch.write = None
             continue
-        branch.write = None
+        branch.write = branch.since = None
 
         if called.result:
             agent.returned.add(call.id)

@@ -88,6 +88,7 @@ async def run_native(step: Step, branch: Branch, call: Call, native: Native, att
     retries = RetryPolicy(maximum_attempts=attempts, non_retryable_error_types=["ToolError"])
     summary = f"Tool {code_span(call.name)}"
     if native.activity:
+        branch.since = workflow.time()
         running = workflow.start_activity(
             native.activity,
             args=native.values,
@@ -123,7 +124,9 @@ async def run_native(step: Step, branch: Branch, call: Call, native: Native, att
             raise
         result = Result(call=call.id, status="error", text=cause(error))
     branch.write = None
-    usage = together([each.usage for each in branch.below.values() if each.usage])
+    usage = together(
+        [branch.worked(attempts * (native.timeout or 0)), *(each.usage for each in branch.below.values() if each.usage)]
+    )
     return await keep(step, result.replace(usage=usage))
 
 

@@ -28,12 +28,18 @@ class Branch:
     request: Open | None = None
     below: dict[str, Progress] = field(default_factory=dict[str, Progress])
     heard: bool = False
+    since: float | None = None
+    """When the activity in flight was scheduled."""
     asked: int = 0
     """Rises whenever a request is seen open, here or below. Only `observe` reads it, as it does the tree's."""
     begun: RemoteTask | None = None
     """The A2A task that the call has begun, after which no ending can say that nothing was done."""
     write: Block | None = None
     """The write in flight, as the block that it becomes if its outcome is lost."""
+
+    def worked(self, most: float) -> Usage:
+        """For an activity that reports no time of its own. Beyond `most`, it was waiting for a worker."""
+        return Usage(seconds=0 if self.since is None else round(min(workflow.time() - self.since, most), 3))
 
     @property
     def waiting(self) -> bool:
