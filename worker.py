@@ -96,6 +96,8 @@ async def serving(
     plugin = RetinuePlugin(project, archive=archive)
     # History repeats this in every task. Temporal's default is a digest of all loaded code, which is slow to make.
     options.setdefault("build_id", version("retinue"))
+    # A task that finds no poller waiting is written to the database first.
+    options.setdefault("max_concurrent_workflow_task_polls", 20)
     async with contextlib.AsyncExitStack() as workers:
         running = [
             await workers.enter_async_context(Worker(client, task_queue=queue, plugins=[plugin], **options))

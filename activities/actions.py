@@ -69,9 +69,9 @@ class Action:
                 return await self._builtin(gate)
 
     def returned(self, value: Any, **more: Any) -> Result:
-        text = "Done." if value is None else as_text(value)
+        text = "Done." if value is None else as_text(value).encode(errors="replace").decode()
         data = from_json(text) if self.job.wants_data and not isinstance(value, str | None) else None
-        return Result.model_construct(call=self.job.call.id, text=text, data=data, **more)
+        return Result(call=self.job.call.id, text=text, data=data, **more)
 
     @property
     def context(self) -> Reference:

@@ -217,9 +217,7 @@ def _markdown(data: bytes) -> Iterator[_Block]:
     for node in SyntaxTreeNode(MarkdownIt().enable("table").parse(text)).children:
         written = lines[slice(*node.map or (0, 0))]
         if node.type == "heading":
-            words = (
-                part.content or " " * (part.type == "softbreak") for part in node.walk() if not part.children
-            )
+            words = (part.content or " " * (part.type == "softbreak") for part in node.walk() if not part.children)
             yield _Heading(int(node.tag[1]), "".join(words).strip())
         elif node.type == "html_block":
             yield from _html(node.content)
@@ -299,9 +297,7 @@ def _pdf(data: bytes) -> Iterator[_Block]:
         raise RetinueError("is encrypted; save a copy without a password")
     for number, page in enumerate(reader.pages, 1):
         yield _Page(number)
-        lines = [
-            _one_line(line) for line in page.extract_text().encode(errors="replace").decode().splitlines()
-        ]
+        lines = [_one_line(line) for line in page.extract_text().encode(errors="replace").decode().splitlines()]
         # A PDF has no paragraphs, but a sentence that ends well short of the margin closes one.
         short = 0.8 * max(map(len, lines), default=0)
         ends = ("\n\n" if len(line) < short and line.endswith((".", "!", "?")) else "\n" for line in lines)

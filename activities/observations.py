@@ -55,7 +55,7 @@ class Observation:
     """Of the choice or the model."""
     kind: str = ""
     """Of the choice or the request."""
-    usage: Usage = field(default_factory=Usage.model_construct)
+    usage: Usage = field(default_factory=Usage)
     waited: bool = False
     """Some of its time was spent waiting for a person."""
     passed_on: bool = False

@@ -27,9 +27,7 @@ from retinue.activities.knowledge import Index
 PAGES_PER_FILE = 10
 FORMATS = (".md", ".txt", ".html", ".pdf", ".docx")
 PEOPLE = "manager customer auditor supplier engineer driver nurse clerk trainee director lawyer tenant"
-VERBS = (
-    "approve inspect replace cancel renew archive return repair order sign measure clean label ship review"
-)
+VERBS = "approve inspect replace cancel renew archive return repair order sign measure clean label ship review"
 THINGS = (
     "invoice contract laptop badge vehicle permit refund parcel password printer budget licence pump valve "
     "battery ticket report uniform ladder sample receipt server camera freezer schedule payment key lease"
@@ -88,9 +86,7 @@ def write_file(path: Path, pages: list[Page]) -> None:
                 document.add_paragraph(paragraph)
         document.save(str(path))
     else:
-        title, body = {".md": ("# {}", "{}"), ".txt": ("{}", "{}"), ".html": ("<h1>{}</h1>", "<p>{}</p>")}[
-            path.suffix
-        ]
+        title, body = {".md": ("# {}", "{}"), ".txt": ("{}", "{}"), ".html": ("<h1>{}</h1>", "<p>{}</p>")}[path.suffix]
         blocks = [block for head, texts in pages for block in (title.format(head), *map(body.format, texts))]
         path.write_text("\n\n".join(blocks), encoding="utf-8")
 

@@ -1,7 +1,6 @@
 """`retinue chat`."""
 
 import logging
-import secrets
 import sys
 
 from .common import Options, say
@@ -17,6 +16,7 @@ async def chat(
     permissions: Permissions = None,
 ) -> None:
     """Converse with an agent. Its steps and reply show as they come. Ctrl-C stops a turn; Ctrl-D leaves."""
+    from ..client.client import new_session_id
     from ..core.errors import RetinueError
     from .conversation import Conversation
     from .workspace import workspace
@@ -25,7 +25,7 @@ async def chat(
         raise RetinueError("chat has no JSON form. Use `retinue run -o json` for each message.")
     # A worker in this process would log each failed attempt over the reply. The steps tell of them.
     logging.getLogger("temporalio.activity").setLevel(logging.ERROR)
-    session = session or f"s-{secrets.token_hex(5)}"
+    session = session or new_session_id()
     async with workspace(options) as space:
         sending = await message_options(space, session, agent, user, var, permissions)
         say(f"Session {session}. Ctrl-C stops a turn, and Ctrl-D leaves.", err=True, dim=True)

@@ -85,9 +85,9 @@ def command(function: Callable[..., Any], offline: bool = False) -> Callable[...
         try:
             outcome = function(options, **values)
             if inspect.iscoroutine(outcome):
-                import asyncio
+                import uvloop
 
-                outcome = asyncio.run(outcome)
+                outcome = uvloop.run(outcome)
         except Exception as error:
             if (message := _explain(error)) is None:
                 raise

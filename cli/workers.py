@@ -36,12 +36,15 @@ async def worker(
     """Run a worker. Ctrl-C or SIGTERM lets running activities finish first, and a second one does not."""
     import asyncio
     import contextlib
+    import gc
 
     from ..client import embedded
     from ..core.errors import RetinueError
     from ..worker import GRACE, serving
     from .workspace import workspace
 
+    # A turn makes many short-lived objects, and each full collection walks every cached session.
+    gc.set_threshold(20_000, 20, 20)
     stop, loop = asyncio.Event(), asyncio.get_running_loop()
     # After the grace period, what was cancelled still has to be reported.
     on_stop_signal(lambda: loop.call_soon_threadsafe(stop.set), GRACE.total_seconds() + 15)

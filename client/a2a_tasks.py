@@ -22,7 +22,7 @@ from temporalio.common import RawValue
 from ..activities.a2a_parts import is_file, parts_text
 from ..activities.payloads import unpack
 from ..core import protocol
-from ..core.protocol import State
+from ..core.protocol import State, ended
 from ..core.requests import User, consents
 from ..core.wire import canonical, digest
 from . import waiting
@@ -147,7 +147,11 @@ class Tasks:
         tasks: list[Task] = []
         for turn in sorted((each for each in first if each >= min(state.reports, default=0)), reverse=True):
             message = first[turn]
-            standing = state.ended(message) if turn in state.reports else await waiting.ask(temporal, session, message)
+            standing = (
+                ended(turn, state.reports, state.blocks)
+                if turn in state.reports
+                else await waiting.ask(temporal, session, message)
+            )
             tasks.append(task_of(TaskId(session, message), await waiting.settled(temporal, session, standing)))
         return tasks
 

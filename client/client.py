@@ -222,7 +222,7 @@ class Client:
         session, user, permissions = options.get("session"), options.get("user"), options.get("permissions")
         agent = options.get("agent") or ""
         with _checked():
-            session = f"s-{secrets.token_hex(5)}" if session is None else valid_name(session, limits.SESSION_ID)
+            session = new_session_id() if session is None else valid_name(session, limits.SESSION_ID)
             message = Message.model_validate(
                 {
                     "id": options.get("message_id") or secrets.token_urlsafe(9),
@@ -268,6 +268,10 @@ class Client:
         request = await self.request(request) if isinstance(request, str) else request
         with _checked():
             return await deciding.send_decision(self.temporal, request, key, verdict, reason)
+
+
+def new_session_id() -> str:
+    return f"s-{secrets.token_hex(5)}"
 
 
 @contextlib.contextmanager

@@ -6,8 +6,10 @@ from typing import Any
 
 from temporalio.client import Client
 from temporalio.envconfig import ClientConfigProfile
+from temporalio.service import GrpcCompression
 
 from ..activities.encryption import encrypting
+from ..activities.loopback import is_loopback
 from ..core.errors import RetinueError
 
 DEFAULT_ADDRESS = "localhost:7233"
@@ -33,6 +35,8 @@ async def connect(profile: ClientConfigProfile, **options: Any) -> Client:
     """`options` go to Temporal's `Client.connect`."""
     config: dict[str, Any] = {"target_host": DEFAULT_ADDRESS, **profile.to_client_connect_config(), **options}
     config["data_converter"] = encrypting(config.get("data_converter"))
+    if is_loopback(config["target_host"]):
+        config.setdefault("grpc_compression", GrpcCompression.NONE)  # It would cost CPU and save nothing.
     try:
         config.setdefault("connect_timeout", timedelta(seconds=10))
         return await Client.connect(**config)

@@ -5,6 +5,7 @@ import contextlib
 import fcntl
 import json
 import os
+import random
 import shutil
 import socket
 import subprocess
@@ -151,13 +152,13 @@ def _standing(task_queue: str) -> Path:
 
 
 def free_port(preferred: int = 0) -> int:
-    with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind(("127.0.0.1", preferred))
-        except OSError:
-            probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below the range from which the kernel hands out ports, so that no new connection takes it meanwhile."""
+    for port in filter(None, [preferred, *random.SystemRandom().sample(range(10_000, 32_000), 100)]):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise RetinueError("No port on 127.0.0.1 is free for the embedded server.")
 
 
 async def _ensure(folder: Path) -> Server:

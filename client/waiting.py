@@ -130,7 +130,8 @@ async def _closed(client: Client, session: str, message: str) -> TurnState | Non
     if closed.parent_id:
         handle = client.get_workflow_handle(session, run_id=closed.run_id, result_type=RawValue)
         return TurnState(state="ended", report=unpack(Report, await handle.result()))
-    return (await final_state(client, closed)).ended(message)
+    state = await final_state(client, closed)
+    return protocol.ended(state.messages.get(message) if message else state.turns, state.reports, state.blocks)
 
 
 async def settled(client: Client, session: str, state: TurnState) -> Turn | None:

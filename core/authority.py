@@ -41,9 +41,7 @@ def rule_on(catalog: Catalog, chain: Sequence[str], user: User, choice: Choice, 
             return ruling
         return Ruling("approval", f"{choice.permission} needs approval when {rule.also_when}")
     except ToolError:
-        return Ruling(
-            "approval", f"the condition on {choice.permission} cannot be evaluated: {rule.also_when}"
-        )
+        return Ruling("approval", f"the condition on {choice.permission} cannot be evaluated: {rule.also_when}")
 
 
 def standing(catalog: Catalog, chain: Sequence[str], user: User, choice: Choice) -> Ruling:

@@ -186,13 +186,13 @@ class State(Wire):
     """The turn of each recent message."""
     reports: dict[int, Report] = {}
 
-    def ended(self, message: str) -> TurnState:
-        """How the turn that took the message ended, or the latest turn."""
-        turn = self.messages.get(message) if message else self.turns
-        if not turn:
-            return TurnState(state="refused", report=Report(status="error", text="The session has no such message."))
-        report = self.reports.get(turn) or Report(text="This message was handled. Its reply is in the audit.")
-        return TurnState(state="ended", turn=turn, report=report, unknown=self.blocks)
+
+def ended(turn: int | None, reports: dict[int, Report], unknown: list[Block]) -> TurnState:
+    """How a turn that is no longer running ended. None stands for the turn of a message that never came."""
+    if not turn:
+        return TurnState(state="refused", report=Report(status="error", text="The session has no such message."))
+    report = reports.get(turn) or Report(text="This message was handled. Its reply is in the audit.")
+    return TurnState(state="ended", turn=turn, report=report, unknown=unknown)
 
 
 # --- Between parent and child

@@ -42,9 +42,7 @@ class Value(Wire):
         return self.required and self.default is None
 
     def json_schema(self) -> Values:
-        schema = {"type": self.type} | self.model_dump(
-            exclude_defaults=True, exclude={"required", "private", "items"}
-        )
+        schema = {"type": self.type} | self.model_dump(exclude_defaults=True, exclude={"required", "private", "items"})
         if self.type == "array":
             schema["items"] = self.items.json_schema() if self.items else {}
         return schema

@@ -59,9 +59,7 @@ def _references(definitions: Definitions) -> Iterator[Problem]:
             where = (*at, "connected", target)
             yield from _known(target, callees, "agent or service", where)
             for bound in link.inputs if target in callees else ():
-                yield from _known(
-                    bound, callees[target].inputs, f"input of {target}", (*where, "inputs", bound)
-                )
+                yield from _known(bound, callees[target].inputs, f"input of {target}", (*where, "inputs", bound))
         for topic_name, topic in agent.topics.items():
             if topic.use:
                 yield from _known(topic.use, definitions.topics, "shared topic", (*at, "topics", topic_name))
@@ -93,9 +91,7 @@ def _approvals(catalog: Catalog) -> Iterator[Problem]:
     owners: dict[str, str] = {}
     for approver, key in catalog.keys.items():
         if owners.setdefault(key, approver) != approver:
-            yield Problem(
-                ("approvers", approver, "key"), f"{owners[key]} has the same key. Each needs their own."
-            )
+            yield Problem(("approvers", approver, "key"), f"{owners[key]} has the same key. Each needs their own.")
 
 
 def _agent(catalog: Catalog, agent: str) -> Iterator[Problem]:
@@ -119,18 +115,14 @@ def _agent(catalog: Catalog, agent: str) -> Iterator[Problem]:
             steps = list(all_steps(choice.source.steps or [], (*at, "steps")))
             topics[name] = [step.call for step, _ in steps if step.call]
             for step, where in steps:
-                yield from _template(
-                    [step.say, step.ask, step.set, step.for_each, step.with_, step.prompt], where
-                )
+                yield from _template([step.say, step.ask, step.set, step.for_each, step.with_, step.prompt], where)
                 if step.if_ is not None:
                     yield from _condition(step.if_, (*where, "if"))
                 if step.call is not None:
                     own = [key for key in choices if key not in BUILTINS]
                     yield from _known(step.call, own, f"choice of {agent} called", (*where, "call"))
     if cycle := _cycle(topics):
-        yield Problem(
-            choices[cycle[0]].at, f"Topics may not call each other in a cycle: {' → '.join(cycle)}."
-        )
+        yield Problem(choices[cycle[0]].at, f"Topics may not call each other in a cycle: {' → '.join(cycle)}.")
 
 
 def _template(template: Any, at: Location) -> Iterator[Problem]:
@@ -156,9 +148,7 @@ def _privacy(catalog: Catalog) -> Iterator[Problem]:
     for agent in reversed([name for name in children_first.static_order() if name in private]):
         if not private[agent]:
             continue
-        uses: list[tuple[Any, Location]] = [
-            (catalog.agents[agent].instructions, ("agents", agent, "instructions"))
-        ]
+        uses: list[tuple[Any, Location]] = [(catalog.agents[agent].instructions, ("agents", agent, "instructions"))]
         for name, choice in catalog.choices[agent].items():
             if isinstance(choice.source, Link) and name in private:
                 bound = choice.source.inputs

@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, Self
 
 from ..core.definitions import Model
+from ..core.errors import suggest
 from ..core.wire import Values
 
 
@@ -78,6 +79,7 @@ class ScriptedModel:
 
     def __init__(self) -> None:
         self.prompts: list[Prompt] = []
+        self._agents: set[str] = set()
         self._scripts: list[tuple[str, str, Sequence[Step]]] = []
         self._server = _Server(("127.0.0.1", 0), _Handler)
         self._server.answer = self._answer
@@ -97,14 +99,19 @@ class ScriptedModel:
         After its last step, the agent replies with the results of its calls. A function in last place
         serves every later step too. A prompt topic asks as its agent, with its prompt as the message.
         """
+        self._agents.add(agent)
         self._scripts.append((agent, when, steps))
 
     def seen_by(self, agent: str) -> str:
         """Everything that the agent's model was sent."""
+        # A misspelt name would make `assert secret not in seen_by(...)` pass whatever happened.
+        if agent not in {*self._agents, *(prompt.agent for prompt in self.prompts)}:
+            raise LookupError(f"There is no agent {agent!r}. {suggest(agent, self._agents)}")
         return "\n".join(prompt.text for prompt in self.prompts if prompt.agent == agent)
 
     def for_agent(self, agent: str) -> Model:
         """The model's name tells the server who is asking."""
+        self._agents.add(agent)
         return Model(name=f"openai-chat:{agent}", base_url=self.url)
 
     def _answer(self, prompt: Prompt) -> Reply:

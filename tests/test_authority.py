@@ -131,7 +131,9 @@ def test_no_effect_runs_beyond_authority_without_a_valid_decision():
                 chain, name, amount = at
                 callers = [link if "/" in link else f"q/{link}" for link in chain[:-1]]
                 scope = Scope(session="s", origin="o", turn=1, user=world.user, callers=callers)
-                job = CallJob(agent=chain[-1], scope=scope, call=Call(id=call_id, name=name), once=True, settled=list(settled))
+                job = CallJob(
+                    agent=chain[-1], scope=scope, call=Call(id=call_id, name=name), once=True, settled=list(settled)
+                )
                 choice = catalog.choices[chain[-1]][name]
                 return Gate(catalog, job, choice, {"amount": amount}, Mask([], []), "ns", "w", "", now).check(dict)
 

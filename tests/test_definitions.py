@@ -30,7 +30,11 @@ KEY = keys.public_line(keys.PrivateKey.generate())
     [
         ("agents:\n  a:\n    conected: {}", 3, "Unknown key 'conected'. Did you mean 'connected'?"),
         ("agents:\n  a:\n    connected:\n      b: {histroy: 1}\n  b: {}", 4, "Did you mean 'history'?"),
-        ("agents:\n  a:\n    connected:\n      sale:\n  sales: {}", 4, "no agent or service 'sale'. Did you mean 'sales'?"),
+        (
+            "agents:\n  a:\n    connected:\n      sale:\n  sales: {}",
+            4,
+            "no agent or service 'sale'. Did you mean 'sales'?",
+        ),
         ("agents:\n  a:\n    connected:\n      b: {history: some}\n  b: {}", 4, "all, none, or a number"),
         ("agents:\n  a:\n    connected:\n      b:\n        inputs: {x: y}\n  b: {}", 5, "no input of b 'x'"),
         ("agents:\n  a: {connected: {b: }}\n  b: {connected: {a: }}", 2, "cycle: a → b → a"),
@@ -173,7 +177,12 @@ def test_templates_treat_values_as_text_and_keep_types():
 
 @pytest.mark.parametrize(
     "template",
-    ["{{ absent }}", "{{ ''.__class__.__mro__ }}", "{{ 'x' * n }}", "{% for _ in range(99999) %}0123456789{% endfor %}"],
+    [
+        "{{ absent }}",
+        "{{ ''.__class__.__mro__ }}",
+        "{{ 'x' * n }}",
+        "{% for _ in range(99999) %}0123456789{% endfor %}",
+    ],
 )
 def test_a_template_cannot_escape_or_swell(template):
     with pytest.raises(ToolError):

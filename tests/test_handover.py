@@ -186,3 +186,8 @@ async def test_a_direct_reply_drops_no_other_intent_of_the_local_planner(retinue
     agents = await retinue(write_project(text), scripted=False)
     reply = (await agents.run("What are your opening hours? Also, where can I park my car?")).reply
     assert ("We open at nine." in reply, "Park out back." in reply) == (True, True)
+
+
+async def test_asking_what_a_misspelt_agent_saw_is_an_error(agents):
+    with pytest.raises(LookupError, match="Did you mean 'sales'"):
+        agents.model.seen_by("sale")

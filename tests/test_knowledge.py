@@ -330,9 +330,7 @@ def test_threads_and_processes_share_one_index(folder, index, embedded):
         with ThreadPoolExecutor(8) as pool:
             found = list(pool.map(index.search, [f"ERR-{100 + n}" for n in range(20)]))
         assert int(other.stdout.read()) == 20
-    assert [[passage.source for passage in passages] for passages in found] == [
-        [f"{n}.txt"] for n in range(20)
-    ]
+    assert [[passage.source for passage in passages] for passages in found] == [[f"{n}.txt"] for n in range(20)]
     assert not any("restart" in text for text in embedded)
 
 

@@ -39,7 +39,12 @@ async def test_citations_climb_as_data_and_a_source_can_need_a_permission(retinu
     agents.model.script("library", call("handbook", query="How many days of holiday?"), "Found.")
     turn = await agents.run("Holidays?")
     cited = turn.citations[0]
-    assert (turn.reply, cited.knowledge, cited.source, cited.location) == ("Plenty.", "handbook", "leave.md", "Holidays")
+    assert (turn.reply, cited.knowledge, cited.source, cited.location) == (
+        "Plenty.",
+        "handbook",
+        "leave.md",
+        "Holidays",
+    )
     assert PASSAGE in cited.text
 
     edit(file, "[front, middle]", "[middle]")

@@ -6,7 +6,7 @@ import shutil
 import threading
 
 import pytest
-from support import histories, until
+from support import until
 from temporalio.client import WorkflowExecutionStatus
 from temporalio.workflow import Info
 

@@ -7,7 +7,20 @@ from temporalio import workflow
 
 from ..core import limits
 from ..core.outcomes import STOPPED
-from ..core.protocol import ANSWER, Message, Note, Open, Queued, Report, Resolution, Scope, Start, State, TurnState
+from ..core.protocol import (
+    ANSWER,
+    Message,
+    Note,
+    Open,
+    Queued,
+    Report,
+    Resolution,
+    Scope,
+    Start,
+    State,
+    TurnState,
+    ended,
+)
 from ..core.requests import Answer, consents
 from ..core.transcript import Plan, Result, Said, merged
 from ..core.wire import SHORT, digest, size
@@ -104,10 +117,7 @@ class Session:
         if message_id in self._refused and not turn:
             return TurnState(state="refused", report=Report(status="error", text=self._refused[message_id]))
         if not self._unfinished(turn):
-            so_far = State.model_construct(
-                messages=self._messages, reports=self._reports, turns=self._turns, blocks=tree.unknown
-            )
-            return so_far.ended(message_id)
+            return ended(turn, self._reports, tree.unknown)
         waiting = tree.waiting and len(self._open) == len(tree.open)
         return TurnState(state="waiting" if waiting else "working", turn=turn, open=self._open, unknown=tree.unknown)
 

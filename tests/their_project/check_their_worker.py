@@ -5,17 +5,17 @@ import os
 import secrets
 
 import pytest
-from activities import effects, ship
 from temporalio import worker
 from temporalio.client import Client as TemporalClient
 from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.converter import DataConverter
-from workflows import Helper, Order, Refund
 
+from activities import effects, ship
 from retinue.client import Client
 from retinue.core import Agent, Approver, Definitions, Rule, ToolUse, Value, keys, tool
 from retinue.testing import ScriptedModel, call
 from retinue.worker import RetinuePlugin
+from workflows import Helper, Order, Refund
 
 KEY = keys.PrivateKey.generate()
 
@@ -46,7 +46,9 @@ class Stack:
 async def stack():
     effects.clear()
     with ScriptedModel() as model:
-        shipping = ToolUse(activity="ship", permission="ship", inputs={"order": Value(type="integer"), "carrier": Value()})
+        shipping = ToolUse(
+            activity="ship", permission="ship", inputs={"order": Value(type="integer"), "carrier": Value()}
+        )
         definitions = Definitions(
             agents={
                 "shop": Agent(
@@ -54,7 +56,9 @@ async def stack():
                     permissions=["ship"],
                     tools=[shipping, ToolUse(workflow="Refund", inputs={"route": Value()})],
                 ),
-                "accounts": Agent(model=model.for_agent("accounts"), entry=True, permissions=["refund"], tools=[refund]),
+                "accounts": Agent(
+                    model=model.for_agent("accounts"), entry=True, permissions=["refund"], tools=[refund]
+                ),
                 "hidden": Agent(),
             },
             approvals={"refund": Rule(by=["fay"]), "ship": Rule(by=["fay"], also_when="arguments.order > 100")},
