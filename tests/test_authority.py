@@ -55,7 +55,7 @@ def generate(chance, lawful=False):
         tools=tools,
         links={agent: some(names[index + 2 :]) + names[index + 1 : index + 2] for index, agent in enumerate(names)},
         rules={
-            each: (some(["ann", "cy"]) + ["bea"], chance.randint(1, 2), chance.choice([None, 5]))
+            each: ([*some(["ann", "cy"]), "bea"], chance.randint(1, 2), chance.choice([None, 5]))
             for each in some(PERMISSIONS + implicit)
         },
         user=User(name="ann", permissions=chance.choice([None, some(PERMISSIONS)])),

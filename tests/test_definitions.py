@@ -22,7 +22,7 @@ TOOLS = """
     @tool
     def loose(*values) -> None: ...
 """
-KEY = keys.public_line(keys.PrivateKey.generate())
+KEY = keys.public_line(keys.PrivateKey.from_private_bytes(bytes(32)))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """With `RETINUE_ENCRYPTION_KEYS` set, nothing that a user or a model said is stored or logged in the clear."""
 
 import asyncio
+import base64
 import contextlib
 import gzip
 import logging
@@ -25,7 +26,7 @@ from temporalio.converter import (
 from temporalio.worker import Replayer, Worker
 
 from retinue.activities.archive_schedule import export_now
-from retinue.activities.encryption import Encryption, configured_keys, encrypting, new_key
+from retinue.activities.encryption import Encryption, configured_keys, encrypting
 from retinue.activities.home import home
 from retinue.activities.payloads import ENCRYPTED, KEYS, MissingKey, pack, unpack
 from retinue.activities.registry import activities
@@ -39,7 +40,7 @@ from retinue.core.requests import User
 from retinue.testing import Raw, call
 from retinue.worker import RetinuePlugin, serving
 
-OLD, NEW, STRANGE = new_key(), new_key(), new_key()
+OLD, NEW, STRANGE = (base64.b64encode(bytes(range(start, start + 32))).decode() for start in (0, 32, 64))
 
 
 @pytest.fixture(autouse=True)
