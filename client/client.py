@@ -110,12 +110,14 @@ class Client:
 
     async def _run(self, address: Address, message: Message) -> Turn:
         update = asyncio.create_task(address.update(message))
-        served = False
+        served, unserved = False, None
         try:
             while not (await asyncio.wait([update], timeout=CHECK_EVERY))[0]:
                 if not (served := await self._alive(address, message, served)):
                     break
             state = update.result() if update.done() else None
+        except NoWorker as error:
+            state, unserved = None, error
         finally:
             update.cancel()
         since = time.monotonic()
@@ -127,6 +129,8 @@ class Client:
             except RPCError as error:
                 await outlast(error, since)
                 served = True
+        if unserved:
+            raise unserved
         return await waiting.wait(self.temporal, address.session, message.id, state, served)
 
     async def start(self, text: str, **options: Unpack[MessageOptions]) -> Sent:
@@ -237,7 +241,11 @@ class Client:
         return Address(self.temporal, session, self.task_queue, agent, message.user.name), message
 
     async def _signal(self, address: Address, message: Message) -> None:
-        # The session would refuse these too, but a signal's sender does not hear of that.
+        await self._check_address(address, message)
+        await address.signal(protocol.MESSAGE, message)
+
+    async def _check_address(self, address: Address, message: Message) -> None:
+        """The session would refuse these too, but only once it has a worker, and a signal's sender would not hear."""
         with contextlib.suppress(NotFound):
             described = await found(self.temporal.get_workflow_handle(address.session).describe(), "It is new.")
             if described.workflow_type != protocol.AGENT:
@@ -245,13 +253,14 @@ class Client:
             memo = await memo_of(self.temporal, described)
             if memo and (why := message.misdirected(memo.user, memo.task_queue, memo.agent)):
                 raise Refused(why)
-        await address.signal(protocol.MESSAGE, message)
 
     async def _alive(self, address: Address, message: Message, served: bool) -> bool:
-        """Whether a worker still answers for the session."""
+        """Whether the update is still worth waiting for. Raises NoWorker if nobody answers for it."""
         try:
+            if not served:
+                await self._check_address(address, message)
             await waiting.ask(self.temporal, address.session, message.id, served=served)
-        except (NoWorker, Refused, RPCError):
+        except (Refused, RPCError):
             return False
         except NotFound:
             return await is_served(self.temporal, address.task_queue)

@@ -79,7 +79,7 @@ async def histories(temporal, workflow_id, run_id=None):
 
 def environment(**more):
     """For a process under test, with none of the developer's own settings."""
-    ours = ("TEMPORAL_", "RETINUE_", "OPENAI_", "ANTHROPIC_")
+    ours = ("TEMPORAL_", "RETINUE_", "OPENAI_", "ANTHROPIC_", "COLUMNS")
     clean = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
     return clean | {"TEMPORAL_CONFIG_FILE": os.devnull} | {name: str(value) for name, value in more.items()}
 

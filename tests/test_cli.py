@@ -111,8 +111,10 @@ def test_bad_input_gets_a_clear_error(project, temporal_server, tmp_path):
 
 def test_a_message_sent_with_no_worker_is_kept(project, temporal_server):
     remote = {"TEMPORAL_ADDRESS": temporal_server.address}
+    # A queue of its own, since a worker that has just stopped still counts as polling.
+    edit(project.folder / "agents.yaml", "\nagents:", "\ntask_queue: unserved\nagents:")
     error = project("run", "How much is a monitor?", "-s", "patient", "--user", "ann", code=1, **remote)["error"]
-    assert error.startswith("No worker is polling the task queue retinue.")
+    assert error.startswith("No worker is polling the task queue unserved.")
     assert project("status", "patient", **remote)["status"] == "no_worker"
     with subprocess.Popen(
         [RETINUE, "worker"], cwd=project.folder, env=project.env | remote, stdout=subprocess.PIPE
