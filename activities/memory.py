@@ -19,14 +19,14 @@ MOVED_ON = "The workflow has moved on from this step."
 
 class Memory:
     def __init__(self) -> None:
-        self._settings = LRUCache[str, Setting](4000)
+        self._settings = LRUCache[str, Setting](1000)
         self._transcripts = LRUCache[str, Transcript](ROOM, _weight)
-        """The latest of each workflow."""
+        """Both hold the latest of each workflow."""
         self._returned = LRUCache[tuple[str, str], Plan | Result](8 * MB, lambda each: len(each.text) + limits.KB)
         """What activities have returned since, by workflow."""
 
     def keep_setting(self, setting: Setting) -> None:
-        self._settings[setting.digest] = setting
+        self._settings[_workflow()] = setting
 
     def keep_entry(self, entry: Plan | Result) -> None:
         self._returned[_workflow(), key_of(entry)] = entry
@@ -35,7 +35,8 @@ class Memory:
         self._transcripts[_workflow()] = transcript
 
     async def setting(self, reference: Reference) -> Setting:
-        if (setting := self._settings.get(reference.setting)) is None:
+        setting = self._settings.get(_workflow())
+        if setting is None or setting.digest != reference.setting:
             setting = (await _recall(Recall(setting=True))).setting
             if setting is None or setting.digest != reference.setting:
                 raise ApplicationError(MOVED_ON)
