@@ -22,7 +22,7 @@ from .activities.project import Project
 from .activities.registry import activities
 from .activities.resources import Resources
 from .core.definitions import Definitions
-from .core.wire import Wire
+from .core.wire import Wire, digest
 from .workflows.agent import AgentWorkflow
 from .workflows.archive import ArchiveWorkflow
 from .workflows.request import RequestWorkflow
@@ -95,7 +95,8 @@ async def serving(
     """Runs a worker for each of the project's task queues, or for those named. They drain at the end."""
     plugin = RetinuePlugin(project, archive=archive)
     # History repeats this in every task. Temporal's default is a digest of all loaded code, which is slow to make.
-    options.setdefault("build_id", version("retinue"))
+    if "deployment_config" not in options:
+        options.setdefault("build_id", digest(version("retinue"), *project.tool_sources())[:6])
     # A task that finds no poller waiting is written to the database first.
     options.setdefault("max_concurrent_workflow_task_polls", 20)
     async with contextlib.AsyncExitStack() as workers:

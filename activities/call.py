@@ -19,13 +19,15 @@ from ..core.requests import Request
 from ..core.tools import Tool
 from ..core.transcript import Result
 from ..core.wire import cut
-from .actions import action_for
+from .actions import Action, Outcome, action_for
 from .defining import Pulse
 from .observations import begin
+from .plan import QUICK_AFTER
 from .resources import Resources
 
 QUICK = 0.02
 """Seconds within which a read counts as having returned at once."""
+QUICK_AT_MOST = 1.0
 
 log = logging.getLogger("retinue")
 
@@ -48,7 +50,7 @@ async def call(resources: Resources, job: CallJob) -> Called:
     return Called(result=result)
 
 
-async def _gated(resources: Resources, catalog: Catalog, job: CallJob) -> Result | Request | Called:
+async def _gated(resources: Resources, catalog: Catalog, job: CallJob) -> Outcome:
     info, call_id, name = activity.info(), job.call.id, job.call.name
     choice = catalog.choices.get(job.agent, {}).get(name)
     if choice is None:
@@ -80,13 +82,17 @@ async def _gated(resources: Resources, catalog: Catalog, job: CallJob) -> Result
             return outcomes.unknown(call_id, f"an earlier attempt was cut short. {verdict.text}")
         return verdict
 
+    if job.call.quick and info.is_local:
+        return await _quickly(resources, action, gate)
     started = time.monotonic()
     try:
         if job.once and not choice.offer.inline:
             await Pulse.current.get().claim()
             started = time.monotonic()
         async with asyncio.timeout(choice.offer.timeout):
-            return await action.run(gate)
+            outcome = await action.run(gate)
+        _timed(resources, action, gate, time.monotonic() - started)
+        return outcome
     except ToolError as error:
         if effect != "read" and info.attempt > 1:
             return outcomes.unknown(call_id, f"an earlier attempt was cut short. {error}")
@@ -103,7 +109,28 @@ async def _gated(resources: Resources, catalog: Catalog, job: CallJob) -> Result
         if effect == "write":
             return outcomes.unknown(call_id, why)
         raise ApplicationError(f"{name} failed: {why}", category=ApplicationErrorCategory.BENIGN) from None
-    finally:
-        if action.harmless and not (choice.permission or choice.confirm):
-            quick = time.monotonic() - started < QUICK
-            resources.quick[job.agent, name] = resources.quick.get((job.agent, name), 0) + 1 if quick else 0
+
+
+async def _quickly(resources: Resources, action: Action, gate: Gate) -> Outcome:
+    """Runs an open read as a local activity, which cannot be cancelled and whose attempts nobody counts.
+
+    So at any trouble, and on a worker that has not itself seen it to be quick, it goes to a regular activity.
+    """
+    key, started = (gate.job.agent, gate.job.call.name), time.monotonic()
+    if resources.quick.get(key, 0) >= QUICK_AFTER:
+        try:
+            async with asyncio.timeout(QUICK_AT_MOST):
+                outcome = await action.run(gate)
+            _timed(resources, action, gate, time.monotonic() - started)
+            return outcome
+        except ToolError as error:
+            return Result(call=gate.job.call.id, status="error", text=str(error))
+        except (Exception, SystemExit):
+            resources.quick.pop(key, None)
+    return Called(not_quick=True)
+
+
+def _timed(resources: Resources, action: Action, gate: Gate, seconds: float) -> None:
+    if action.harmless and not (gate.choice.permission or gate.choice.confirm):
+        key = gate.job.agent, gate.job.call.name
+        resources.quick[key] = resources.quick.get(key, 0) + 1 if seconds < QUICK else 0

@@ -66,6 +66,12 @@ class Project:
                     self._reload()
         return self.last
 
+    def tool_sources(self) -> list[bytes]:
+        """The contents of the files in which the tools are defined."""
+        modules = (sys.modules.get(each.function.__module__) for each in self.last.functions.values())
+        files = {Path(file) for module in modules if (file := getattr(module, "__file__", None))}
+        return [file.read_bytes() for file in sorted(files) if file.is_file()]
+
     def _reload(self) -> None:
         try:
             self.last = self._load()

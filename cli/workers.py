@@ -43,8 +43,8 @@ async def worker(
     from ..worker import GRACE, serving
     from .workspace import workspace
 
-    # A turn makes many short-lived objects, and each full collection walks every cached session.
-    gc.set_threshold(20_000, 20, 20)
+    # A turn makes many short-lived objects. Evicted sessions need full collections, so those stay as frequent.
+    gc.set_threshold(20_000, 3, 3)
     stop, loop = asyncio.Event(), asyncio.get_running_loop()
     # After the grace period, what was cancelled still has to be reported.
     on_stop_signal(lambda: loop.call_soon_threadsafe(stop.set), GRACE.total_seconds() + 15)

@@ -382,6 +382,8 @@ class Called(Wire):
     delegation: Delegation | None = None
     native: Native | None = None
     steps: Cleared | None = None
+    not_quick: bool = False
+    """Call again, as a regular activity."""
 
 
 class StepJob(Wire):

@@ -41,6 +41,9 @@ TOOLS = """
 
     @tool(read_only=True)
     async def look(key: int = 0) -> str:
+        if key == 99:
+            effect("napping")
+            await asyncio.sleep(60)
         if key < 0:
             raise ToolError("No such key.")
         return f"saw {key}"
@@ -224,6 +227,22 @@ async def test_a_read_that_has_been_quick_runs_locally_and_still_replays(start):
     [history] = await histories(agents.temporal, turn.session)
     assert any(each.HasField("marker_recorded_event_attributes") for each in history.events)
     await Replayer(workflows=[], plugins=[RetinuePlugin()]).replay_workflow(history)
+
+
+async def test_a_quick_read_that_turns_slow_moves_to_a_regular_activity_and_can_be_cancelled(start, ledger):
+    agents = await start()
+    agents.model.script("root", *[call("look", key=key) for key in range(8)], call("look", key=99))
+    sent = await agents.start("Go")
+    handle = agents.temporal.get_workflow_handle(sent.session)
+
+    async def regular():
+        pending = (await handle.describe()).raw_description.pending_activities
+        return ledger() and [each for each in pending if each.activity_type.name == protocol.CALL]
+
+    await until(regular)
+    assert await agents.cancel(sent.session)
+    assert (await agents.wait(sent.session)).status == "cancelled"
+    await Replayer(workflows=[], plugins=[RetinuePlugin()]).replay_workflow(await handle.fetch_history())
 
 
 async def test_only_an_entry_agent_can_be_a_root(start):

@@ -109,6 +109,9 @@ async def _through_gate(
             continue
         branch.write = branch.since = None
 
+        if called.not_quick:
+            local = False
+            continue
         if called.result:
             agent.returned.add(call.id)
             return called.result

@@ -18,6 +18,7 @@ from pathlib import Path
 import psutil
 
 from retinue.client import embedded
+from retinue.core import RetinueError
 
 from .delegated import CASES, delegated, empty, latency
 from .recorded import recorded
@@ -76,6 +77,7 @@ async def benchmark(options: argparse.Namespace) -> Json:
         turns = sum(len(each.turns) for each in workload.sessions)
         size = {"conversations": len(workload.sessions), "turns": turns, "concurrency": workload.concurrency}
         results[name] = size | workload.about | compared(measured)
+        _save(options, results)  # A later failure must not lose this.
 
     if "latency" in options.workloads and "retinue" in runtimes:
         print("latency: retinue", file=sys.stderr)
@@ -85,6 +87,11 @@ async def benchmark(options: argparse.Namespace) -> Json:
                 cases[case].append(await rig.measure([session], 1))
         results["latency"] = {"model_seconds": workload.model_seconds} | paired(cases)
     return results | {"total_seconds": time.monotonic() - started}
+
+
+def _save(options: argparse.Namespace, results: Json) -> None:
+    if options.out:
+        options.out.write_text(json.dumps(results, indent=2) + "\n")
 
 
 async def _setting(runtimes: dict[str, Runtime]) -> Json:
@@ -119,12 +126,11 @@ def main() -> None:
     try:
         with tempfile.TemporaryDirectory(prefix="retinue-bench-") as os.environ["RETINUE_HOME"]:
             results = asyncio.run(benchmark(options))
-    except (Failed, OSError) as error:
+    except (Failed, OSError, RetinueError) as error:
         sys.exit(f"The benchmark failed. {error}")
     except KeyboardInterrupt:
         sys.exit("The benchmark was stopped.")
-    if options.out:
-        options.out.write_text(json.dumps(results, indent=2) + "\n")
+    _save(options, results)
     show(results)
 
 

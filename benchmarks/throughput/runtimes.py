@@ -95,6 +95,7 @@ RUNTIMES: dict[str, Runtime] = {
     "retinue": Retinue(),
     "openai": Peer("peer_openai"),
     "openai-local": Peer("peer_openai", ["local"]),
+    "openai-tuned": Peer("peer_openai", ["tuned"]),
     "pydantic-ai": Peer("peer_pydantic"),
     "floor": Peer("floor"),
 }

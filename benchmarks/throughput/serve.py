@@ -1,11 +1,13 @@
 """Runs a peer's worker, or the floor's, in its own environment: `serve.py MODULE FOLDER ADDRESS [OPTION]`."""
 
 import asyncio
+import gc
 import importlib
 import sys
 from pathlib import Path
 
 from temporalio.client import Client
+from temporalio.service import GrpcCompression
 from temporalio.worker import Worker
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
 
@@ -15,8 +17,14 @@ from .workload import QUEUE, load
 async def main(module: str, folder: str, address: str, *options: str) -> None:
     peer = importlib.import_module(f".{module}", __package__)
     plugins, settings = peer.set_up(load(Path(folder, "stage")), Path(folder), *options)
-    client = await Client.connect(address, plugins=plugins)
-    # As Temporal advises, and as Retinue does for itself. Else each workflow would build its agents anew.
+    connection = {}
+    if "tuned" in options:
+        # The settings of `retinue worker` that any Temporal worker can have.
+        gc.set_threshold(20_000, 3, 3)
+        connection = {"grpc_compression": GrpcCompression.NONE}
+        settings |= {"max_concurrent_workflow_task_polls": 20, "build_id": "abcdef"}
+    client = await Client.connect(address, plugins=plugins, **connection)
+    # As Temporal advises. Else each workflow would build its agents anew. Retinue's own are not sandboxed at all.
     sandbox = SandboxedWorkflowRunner(restrictions=SandboxRestrictions.default.with_passthrough_modules("benchmarks"))
     await Worker(client, task_queue=QUEUE, workflow_runner=sandbox, **settings).run()
 

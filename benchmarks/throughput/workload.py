@@ -89,7 +89,7 @@ class Stage:
 class Workload:
     stage: Stage
     warm_up: Sequence[Session]
-    """Their text differs from the timed sessions', so that no cache of conversations is filled ahead."""
+    """Their opening messages differ from the timed sessions', so that no whole conversation is cached ahead."""
     sessions: Sequence[Session]
     concurrency: int
     model_seconds: float = 0
