@@ -99,6 +99,8 @@ async def serving(
         options.setdefault("build_id", digest(version("retinue"), *project.tool_sources())[:6])
     # A task that finds no poller waiting is written to the database first.
     options.setdefault("max_concurrent_workflow_task_polls", 20)
+    # Each poll of the shared queue that a stalled worker leaves open can swallow a task, so it keeps only one.
+    options.setdefault("nonsticky_to_sticky_poll_ratio", 0.05)
     async with contextlib.AsyncExitStack() as workers:
         running = [
             await workers.enter_async_context(Worker(client, task_queue=queue, plugins=[plugin], **options))

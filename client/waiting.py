@@ -83,7 +83,7 @@ async def ask(
     A server that has just restarted knows of no worker until each reconnects. So if one is taken to be there
     (`served`), only silence for all of `patience` counts.
     """
-    started = time.monotonic()
+    started, events = time.monotonic(), None
     while True:
         asked = time.monotonic()
         timeout = 10 if served else 2 + min(asked - started, 8)
@@ -104,7 +104,12 @@ async def ask(
             await memo_of(client, await describe_session(client, session))
             raise Refused(error.message) from None
         except RPCError as error:
-            queue = (await describe_session(client, session)).task_queue
+            described = await describe_session(client, session)
+            queue = described.task_queue
+            # A stalled worker can swallow queries while another moves the session on.
+            if events is not None and described.history_length > events:
+                started = time.monotonic()
+            events = described.history_length
             if error.status not in _PASSING:
                 raise
             # Temporal's client hides a short outage, which shows only as a call that outlived its timeout.

@@ -98,7 +98,7 @@ async def test_a_second_worker_takes_over_whatever_the_dead_one_held(client, wor
     model.script("front", [call("look"), call("pay", ref="before")], when="look")
     # A read that has been quick becomes a local activity, which keeps its workflow task open.
     model.script("front", lambda p: "Seen." if p.step > 5 else call("glance", slow=p.step == 5), when="glance")
-    first = await worker()
+    first = await worker("import retinue.activities.call as call; call.QUICK_AT_MOST = 120")
     await client.run("Hello", session=f"{client.task_queue}-idle")
     sessions = {"idle": f"{client.task_queue}-idle"}
     for text in ("think", "look", "hold", "glance"):

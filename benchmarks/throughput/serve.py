@@ -22,7 +22,8 @@ async def main(module: str, folder: str, address: str, *options: str) -> None:
         # The settings of `retinue worker` that any Temporal worker can have.
         gc.set_threshold(20_000, 3, 3)
         connection = {"grpc_compression": GrpcCompression.NONE}
-        settings |= {"max_concurrent_workflow_task_polls": 20, "build_id": "abcdef"}
+        settings |= {"max_concurrent_workflow_task_polls": 20, "nonsticky_to_sticky_poll_ratio": 0.05}
+        settings |= {"build_id": "abcdef"}
     client = await Client.connect(address, plugins=plugins, **connection)
     # As Temporal advises. Else each workflow would build its agents anew. Retinue's own are not sandboxed at all.
     sandbox = SandboxedWorkflowRunner(restrictions=SandboxRestrictions.default.with_passthrough_modules("benchmarks"))
