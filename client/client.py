@@ -128,10 +128,10 @@ class Client:
                 break
             except RPCError as error:
                 await outlast(error, since)
-                served = True
         if unserved:
             raise unserved
-        return await waiting.wait(self.temporal, address.session, message.id, state, served)
+        # If the update was lost, the server may have just restarted, and know of no worker yet.
+        return await waiting.wait(self.temporal, address.session, message.id, state, served=True)
 
     async def start(self, text: str, **options: Unpack[MessageOptions]) -> Sent:
         """Sends a message, and returns once Temporal has stored it."""
